@@ -47,6 +47,10 @@ def main() -> None:
         )
         print(f"{tokens:6}", *(f"{each:8.1f}" for each in times))
 
+    row = torch.randn(1, 256, device=device)
+    ours, theirs = (microseconds(device, topk, row, 8) for topk in (et.topk, torch.topk))
+    print(f"\ntopk, 8 of 1 x 256: {ours:.1f}; torch.topk: {theirs:.1f}")
+
     print(f"\ngrouped_gemm, with no rows\n{'groups':>6} {'dense':>8} {'NVFP4':>8}")
     weight = et.quantize(normal(WIDTH, WIDTH))
     no_rows = et.QuantizedTensor(weight.codes[:0], weight.scales[:0])

@@ -9,7 +9,7 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "nanobind was not found: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp tensor.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS call.cpp core.cpp)
 target_link_libraries(_core PRIVATE expertile)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 

@@ -1,5 +1,5 @@
-// expertile._core: the C++ API as it is, with outputs, workspace and stream as arguments, and with
-// names in place of enumerators. The Python package supplies those from the caller's framework.
+// expertile._core: the C++ API, with names in place of enumerators. The Python package adds
+// signatures, defaults and documentation.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
@@ -10,18 +10,19 @@
 
 #include <bit>
 
+#include "call.hpp"
 #include "expertile/expertile.hpp"
-#include "tensor.hpp"
+#include "operations.hpp"
 
 namespace expertile::python {
 namespace {
 
-namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Stream stream_at(std::uintptr_t address) { return {std::bit_cast<void*>(address)}; }
 
-Workspace workspace_in(const Tensor& bytes) { return {bytes.data(), bytes.bytes()}; }
+/// An argument that may be any object, even None, since the function itself checks it.
+constexpr auto kAny = nb::arg().none();
 
 /// A message may quote a damaged file or a path, so it need not be valid UTF-8.
 void raise(nb::handle type, const Error& error) {
@@ -56,12 +57,6 @@ void bind_devices(nb::module_& module) {
       .def_ro("detail", &BackendStatus::detail);
   module.def("backends", &backends, WithoutGil());
   module.def("default_device", [] { return default_device().str(); }, WithoutGil());
-  module.def(
-      "synchronize",
-      [](std::string_view device, std::uintptr_t stream) {
-        synchronize(Device::parse(device), stream_at(stream));
-      },
-      WithoutGil());
   module.def("version", &version);
 }
 
@@ -110,32 +105,6 @@ void bind_quantization(nb::module_& module) {
       WithoutGil());
 }
 
-/// The arguments of one call, converted once for both of its steps.
-class GroupedGemm {
- public:
-  void add(Weight a, decltype(GemmGroup::b) b, const Tensor& out) {
-    groups_.push_back({std::move(a), std::move(b), out});
-  }
-  void set_offsets(const Tensor& offsets) { offsets_ = offsets; }
-
-  std::size_t workspace_size() const {
-    return offsets_ ? grouped_gemm_workspace_size(groups_.at(0), *offsets_)
-                    : grouped_gemm_workspace_size(groups_);
-  }
-
-  void run(const Tensor& workspace, std::uintptr_t stream) const {
-    if (offsets_) {
-      grouped_gemm(groups_.at(0), *offsets_, workspace_in(workspace), stream_at(stream));
-    } else {
-      grouped_gemm(groups_, workspace_in(workspace), stream_at(stream));
-    }
-  }
-
- private:
-  std::vector<GemmGroup> groups_;
-  std::optional<Tensor> offsets_;
-};
-
 void bind_grouped_gemm(nb::module_& module) {
   nb::class_<PackedTensor>(module, "PackedTensor")
       .def_prop_ro("shape", [](const PackedTensor& self) { return to_tuple(self.shape()); })
@@ -145,9 +114,8 @@ void bind_grouped_gemm(nb::module_& module) {
   nb::class_<GroupedGemm>(module, "GroupedGemm")
       .def(nb::init<>())
       .def("add", &GroupedGemm::add)
-      .def("set_offsets", &GroupedGemm::set_offsets)
-      .def("workspace_size", &GroupedGemm::workspace_size)
-      .def("run", &GroupedGemm::run, WithoutGil());
+      .def("run", &GroupedGemm::run)
+      .def("run_stack", &GroupedGemm::run_stack);
 }
 
 void bind_routing(nb::module_& module) {
@@ -171,28 +139,8 @@ void bind_routing(nb::module_& module) {
                               self.groups, self.top_groups, name_of(self.group_rank),
                               name_of(self.precision));
       });
-  module.def(
-      "route",
-      [](const Tensor& logits, const Routing& routing, const std::optional<Tensor>& bias,
-         const Tensor& ids, const Tensor& weights,
-         std::uintptr_t stream) { route(logits, routing, bias, ids, weights, stream_at(stream)); },
-      WithoutGil());
-}
-
-void bind_topk(nb::module_& module) {
-  nb::class_<TopKOptions>(module, "TopKOptions").def(nb::init<int, bool, bool>());
-  module.def("topk_shape", [](const Tensor& x, std::int64_t k, const TopKOptions& options) {
-    return to_tuple(topk_shape(x, k, options));
-  });
-  module.def("topk_workspace_size", &topk_workspace_size);
-  module.def(
-      "topk",
-      [](const Tensor& x, std::int64_t k, const TopKOptions& options, const Tensor& values,
-         const Tensor& indices, const std::optional<Tensor>& workspace, std::uintptr_t stream) {
-        topk(x, k, options, values, indices, workspace ? workspace_in(*workspace) : Workspace{},
-             stream_at(stream));
-      },
-      WithoutGil());
+  module.def("route", &run_route, kAny, nb::arg(), kAny);
+  module.def("topk", &run_topk, kAny, kAny, kAny, kAny, kAny);
 }
 
 void bind_experts(nb::module_& module) {
@@ -206,11 +154,6 @@ void bind_experts(nb::module_& module) {
     if (device) options.device = Device::parse(*device);
     new (self) Experts(gate, up, down, options);
   };
-  const auto run = [](const Experts& self, const Tensor& x, const Tensor& ids,
-                      const Tensor& weights, const Tensor& y, const Tensor& workspace,
-                      std::uintptr_t stream) {
-    self(x, ids, weights, y, workspace_in(workspace), stream_at(stream));
-  };
   nb::class_<Experts>(module, "Experts")
       .def("__init__", construct, WithoutGil())
       .def_prop_ro("count", &Experts::count)
@@ -218,8 +161,7 @@ void bind_experts(nb::module_& module) {
       .def_prop_ro("intermediate_size", &Experts::intermediate_size)
       .def_prop_ro("weight_bytes", &Experts::weight_bytes)
       .def_prop_ro("device", [](const Experts& self) { return self.device().str(); })
-      .def("workspace_size", &Experts::workspace_size)
-      .def("run", run, WithoutGil());
+      .def("run", &run_experts, kAny, kAny, kAny);
 }
 
 void bind_moe(nb::module_& module) {
@@ -228,15 +170,6 @@ void bind_moe(nb::module_& module) {
     return MoE::from_checkpoint(folder, layer, Device::parse(device),
                                 parse_activations(activations));
   };
-  const auto run = [](const MoE& self, const Tensor& x, const Tensor& y, const Tensor& workspace,
-                      std::uintptr_t stream) {
-    self(x, y, workspace_in(workspace), stream_at(stream));
-  };
-  const auto run_with_aux = [](const MoE& self, const Tensor& x, const Tensor& y, const Aux& aux,
-                               const Tensor& workspace, std::uintptr_t stream) {
-    self(x, y, aux, workspace_in(workspace), stream_at(stream));
-  };
-  nb::class_<Aux>(module, "Aux").def(nb::init<Tensor, Tensor, Tensor, Tensor>());
   nb::class_<MoE>(module, "MoE")
       .def(nb::init<const Tensor&, const Routing&, Experts, std::optional<Experts>,
                     const std::optional<Tensor>&>(),
@@ -245,9 +178,8 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("routing", &MoE::routing, nb::rv_policy::copy)
       .def_prop_ro("experts", &MoE::experts, nb::rv_policy::copy)
       .def_prop_ro("shared", &MoE::shared, nb::rv_policy::copy)
-      .def("workspace_size", &MoE::workspace_size)
-      .def("run", run, WithoutGil())
-      .def("run_with_aux", run_with_aux, WithoutGil());
+      .def("run", &run_moe, kAny)
+      .def("run_with_aux", &run_moe_with_aux, kAny);
 }
 
 }  // namespace
@@ -258,12 +190,11 @@ NB_MODULE(_core, module) {
   // Other packages keep modules alive past the exit, and our objects with them.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(&translate);
-  bind_tensor(module);
+  bind_call(module);
   bind_devices(module);
   bind_quantization(module);
   bind_grouped_gemm(module);
   bind_routing(module);
-  bind_topk(module);
   bind_experts(module);
   bind_moe(module);
 }

@@ -3,7 +3,6 @@ from typing import TypeAlias
 
 from expertile import _core
 from expertile._arguments import flag, instance
-from expertile._call import Call
 from expertile._devices import device_name
 from expertile._frameworks import Array
 from expertile._quantize import Weight, WeightView, finished_weight
@@ -61,13 +60,7 @@ class Experts:
         `x` is [..., H] of float16 or bfloat16, or on the CPU float32, and the result is like it.
         `ids` (int32 or int64) and `weights` are [..., k]. An id outside [0, E) is skipped.
         """
-        call = Call("Experts", "x", x)
-        ids_view = call.view("ids", ids)
-        weights_view = call.view("weights", weights)
-        y, y_view = call.output_like_lead()
-        workspace = call.workspace(self._native.workspace_size(call.lead.rows, ids_view.columns))
-        call.run(self._native.run, call.lead, ids_view, weights_view, y_view, workspace)
-        return y
+        return self._native.run(x, ids, weights)
 
     @property
     def count(self) -> int:

@@ -2,7 +2,6 @@
 
 import sys
 from abc import ABC, abstractmethod
-from functools import cache
 from typing import Any, TypeAlias
 
 from expertile import _core
@@ -29,13 +28,21 @@ class Framework(ABC):
         """A new row-major array on the device of `beside`."""
 
     def empty_like(self, array: Array) -> Array:
+        """A new array like one that is contiguous."""
         return self.empty(array, array.shape, array.dtype.name)
+
+    def exchange_api(self, kind: type) -> object:
+        """DLPack's C functions for that array type, if any. They replace `view` and `stream`.
+
+        A framework that has them also has `needs_view(array)`, for arrays that they misread.
+        """
+        return None
 
     def is_writable(self, array: Array) -> bool:
         return True
 
     def stream(self, array: Array) -> int:
-        """The address of the current stream on the array's device."""
+        """The address of the current stream on the array's GPU."""
         return 0
 
 
@@ -44,6 +51,8 @@ class Torch(Framework):
         import torch
 
         self._torch = torch
+        self.needs_view = torch.Tensor.is_neg
+        self.empty_like = torch.empty_like  # type: ignore[method-assign]
         # Unlike `Tensor.__dlpack__`, this takes tensors that require grad and touches no stream.
         self._export = torch.utils.dlpack.to_dlpack
 
@@ -54,16 +63,13 @@ class Torch(Framework):
 
     def empty(self, beside: Array, shape: tuple[int, ...], dtype: str) -> Array:
         # Passed by position, a tuple takes PyTorch a microsecond longer to parse.
-        return self._torch.empty(
-            size=shape, dtype=getattr(self._torch, dtype), device=beside.device
-        )
+        return beside.new_empty(size=shape, dtype=getattr(self._torch, dtype))
 
-    def empty_like(self, array: Array) -> Array:
-        return self._torch.empty_like(array, memory_format=self._torch.contiguous_format)
+    def exchange_api(self, kind: type) -> object:
+        return getattr(kind, "__dlpack_c_exchange_api__", None)
 
     def stream(self, array: Array) -> int:
-        # `torch.cuda.current_stream` builds an object, which takes longer than all the rest here.
-        return self._torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
+        return int(self._torch.cuda.current_stream(array.device).cuda_stream)
 
 
 class NumPy(Framework):
@@ -111,7 +117,6 @@ class Jax(Framework):
         return False
 
 
-@cache
 def framework_of(kind: type) -> Framework | None:
     """The framework that has `kind` as its array type, if there is one."""
     for module, name, framework in (

@@ -117,9 +117,10 @@ def _multiply(
                 raise TypeError(f"grouped_gemm: {group}out is {found}, expected out_dtype, {dtype}")
         native.add(a_view, b_view, out_view)
         results.append(out)
-    if offsets is not None:
-        native.set_offsets(call.view("offsets", offsets))
-    call.run(native.run, call.workspace(native.workspace_size()))
+    if offsets is None:
+        native.run(call)
+    else:
+        native.run_stack(call, call.view("offsets", offsets))
     return results
 
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, overload
 
 from expertile import _core
 from expertile._arguments import instance, integer, wrong_type
-from expertile._call import Call, finished_view
+from expertile._call import finished_view
 from expertile._devices import default_device, device_name
 from expertile._experts import Experts
 from expertile._frameworks import Array
@@ -100,23 +100,10 @@ class MoE:
 
         Returns an array like `x`, and with `return_aux` an `Aux` as well.
         """
-        call = Call("MoE", "x", x)
-        tokens = call.lead.rows
-        y, y_view = call.output_like_lead()
-        workspace = call.workspace(self._native.workspace_size(tokens))
         if not return_aux:
-            call.run(self._native.run, call.lead, y_view, workspace)
-            return y
-        chosen = (tokens, self._routing.top_k)
-        arrays, views = zip(
-            call.output(chosen, "int32"),
-            call.output(chosen, "float32"),
-            call.output((self._experts.count,), "int64"),
-            call.output((), "float32"),
-            strict=True,
-        )
-        call.run(self._native.run_with_aux, call.lead, y_view, _core.Aux(*views), workspace)
-        return y, Aux(*arrays)
+            return self._native.run(x)
+        y, *aux = self._native.run_with_aux(x)
+        return y, Aux(*aux)
 
     @property
     def routing(self) -> Routing:

@@ -3,7 +3,6 @@ from functools import cached_property
 
 from expertile import _core
 from expertile._arguments import flag, instance, integer, number
-from expertile._call import Call
 from expertile._frameworks import Array
 
 
@@ -58,11 +57,4 @@ def route(logits: Array, routing: Routing, bias: Array | None = None) -> tuple[A
     Returns int32 ids and float32 weights, both [T, top_k], best first. `bias`, [E], is added to
     the scores that select the experts, but not to their weights.
     """
-    call = Call("route", "logits", logits)
-    native = instance("route", "routing", routing, Routing)._native
-    bias_view = None if bias is None else call.view("bias", bias)
-    shape = (call.lead.rows, routing.top_k)
-    ids, ids_view = call.output(shape, "int32")
-    weights, weights_view = call.output(shape, "float32")
-    call.run(_core.route, call.lead, native, bias_view, ids_view, weights_view)
-    return ids, weights
+    return _core.route(logits, instance("route", "routing", routing, Routing)._native, bias)

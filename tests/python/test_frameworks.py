@@ -106,6 +106,30 @@ def test_parameters_and_tensors_that_require_grad(device):
     assert torch.equal(y, parts.build()(x))
 
 
+def test_pytorch_without_the_exchange_api(device):
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    layer = Layer.random(device).build()
+    x = samples.normal(7, HIDDEN, device=device)
+    assert torch.equal(layer(x.as_subclass(Older)), layer(x))
+    assert torch.equal(et.topk(x.as_subclass(Older), 3).indices, et.topk(x, 3).indices)
+
+
+@pytest.mark.parametrize("k", [1, 3, 70])
+def test_results_are_aligned_and_outlive_the_call(k):
+    x = samples.normal(5, HIDDEN, dtype=torch.float32)
+    results = [et.topk(x + shift, k).values[1:] for shift in range(20)]
+    for shift, values in enumerate(results):
+        assert values.untyped_storage().data_ptr() % 64 == 0
+        assert torch.equal(values, torch.topk(x + shift, k).values[1:])
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError):
+        et.topk(torch.zeros(1, 1).expand(2**60, 2), 2)
+
+
 def test_inference_mode_and_another_default_device(device):
     layer = Layer.random(device).build()
     x = samples.normal(7, HIDDEN, device=device)

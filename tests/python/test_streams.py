@@ -189,6 +189,19 @@ def test_only_the_result_stays_allocated(cuda):
     assert torch.cuda.memory_allocated() - before == y.nbytes
 
 
+def test_a_result_can_be_recorded_on_another_stream(cuda):
+    layer = Layer.random(cuda).build()
+    x = samples.normal(64, HIDDEN, device=cuda)
+    y = layer(x)
+    address, side = y.data_ptr(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        delay()
+    y.record_stream(side)
+    del y
+    later = [layer(x) for _ in range(8)]
+    assert address not in [each.data_ptr() for each in later]
+
+
 def test_runs_on_the_device_of_its_tensors(cuda):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
