@@ -129,8 +129,9 @@ std::int64_t Call::rows() const {
 
 Tensor Call::read(const Framework& framework, std::string_view name, nb::handle array) const {
   const auto message = [&](const std::string& cause) {
+    const nb::object shape = array.attr("shape");
     return operation_ + ": " + std::string(name) + " (" + text_of(array.attr("dtype")) + " " +
-           text_of(nb::list(array.attr("shape"))) + ") cannot be read: " + cause;
+           text_of(nb::list(nb::handle(shape))) + ") cannot be read: " + cause;
   };
   try {
     nb::dlpack::dltensor description;

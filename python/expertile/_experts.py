@@ -6,11 +6,12 @@ from expertile._arguments import flag, instance
 from expertile._devices import device_name
 from expertile._frameworks import Array
 from expertile._quantize import Weight, WeightView, finished_weight
+from expertile._tracing import Immutable, is_traced, operators
 
 Projection: TypeAlias = Weight | Sequence[Weight]
 
 
-class Experts:
+class Experts(Immutable):
     """E gated feed-forward networks, down(activation(gate x, up x)).
 
     Building packs a private copy of the weights and compiles every kernel that a call can need.
@@ -25,6 +26,13 @@ class Experts:
         device: Where the experts run; by default, where their weights are.
         activations: "fp8" rounds tokens, activations and NVFP4 weights to e4m3, on a Hopper GPU.
             It is lossy, and faster for large batches.
+
+    Attributes:
+        count: E.
+        hidden_size: H.
+        intermediate_size: I.
+        weight_bytes: The memory that the packed weights take.
+        device: Such as "cuda:0".
     """
 
     def __init__(
@@ -38,7 +46,7 @@ class Experts:
         device: object = None,
         activations: str = "exact",
     ) -> None:
-        self._native = _core.Experts(
+        native = _core.Experts(
             _projection("gate", gate),
             _projection("up", up),
             _projection("down", down),
@@ -47,11 +55,21 @@ class Experts:
             None if device is None else device_name(device),
             instance("Experts", "activations", activations, str),
         )
+        self._hold(native)
+
+    def _hold(self, native: _core.Experts) -> None:
+        # Copies, since `torch.compile` cannot trace the native object's properties.
+        self._native = native
+        self.count = native.count
+        self.hidden_size = native.hidden_size
+        self.intermediate_size = native.intermediate_size
+        self.weight_bytes = native.weight_bytes
+        self.device = native.device
 
     @classmethod
     def _wrap(cls, native: _core.Experts) -> "Experts":
         experts = cls.__new__(cls)
-        experts._native = native
+        experts._hold(native)
         return experts
 
     def __call__(self, x: Array, ids: Array, weights: Array) -> Array:
@@ -60,34 +78,9 @@ class Experts:
         `x` is [..., H] of float16 or bfloat16, or on the CPU float32, and the result is like it.
         `ids` (int32 or int64) and `weights` are [..., k]. An id outside [0, E) is skipped.
         """
+        if is_traced(x, ids, weights):
+            return operators().experts(x, ids, weights, self._handle)
         return self._native.run(x, ids, weights)
-
-    @property
-    def count(self) -> int:
-        """E"""
-        return self._native.count
-
-    @property
-    def hidden_size(self) -> int:
-        """H"""
-        return self._native.hidden_size
-
-    @property
-    def intermediate_size(self) -> int:
-        """I"""
-        return self._native.intermediate_size
-
-    @property
-    def weight_bytes(self) -> int:
-        """The memory that the packed weights take."""
-        return self._native.weight_bytes
-
-    @property
-    def device(self) -> str:
-        return self._native.device
-
-    def __deepcopy__(self, memo: object) -> "Experts":
-        return self
 
     def __repr__(self) -> str:
         return (

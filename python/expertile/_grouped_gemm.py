@@ -6,11 +6,12 @@ from expertile._arguments import wrong_type
 from expertile._call import Call
 from expertile._frameworks import Array, dtype_name
 from expertile._quantize import QuantizedTensor, Weight, WeightView, finished_weight
+from expertile._tracing import Immutable, is_traced, operators
 
 _OUT_DTYPES = ("float16", "bfloat16", "float32")
 
 
-class PackedTensor:
+class PackedTensor(Immutable):
     """Matrices in the layout that their device multiplies fastest. It is immutable.
 
     Attributes:
@@ -25,9 +26,6 @@ class PackedTensor:
         self.shape = native.shape
         self.device = native.device
         self.nbytes = native.bytes
-
-    def __deepcopy__(self, memo: object) -> "PackedTensor":
-        return self
 
     def __repr__(self) -> str:
         return f"PackedTensor(shape={self.shape}, device={self.device!r})"
@@ -68,11 +66,11 @@ def grouped_gemm(
             last are set to zero.
     """
     if not isinstance(a, (list, tuple)):
-        return _multiply([a], [b], None if out is None else [out], out_dtype, offsets)[0]
+        return _dispatch([a], [b], None if out is None else [out], out_dtype, offsets)[0]
     if offsets is not None:
         raise wrong_type("grouped_gemm", "a", a, "one matrix [M, K] with offsets")
     outs = None if out is None else _one_for_each(a, "out", out)
-    return _multiply(a, _one_for_each(a, "b", b), outs, out_dtype, None)
+    return _dispatch(a, _one_for_each(a, "b", b), outs, out_dtype, None)
 
 
 def _one_for_each(a: Sequence[Weight], name: str, given: object) -> Sequence[Any]:
@@ -83,7 +81,7 @@ def _one_for_each(a: Sequence[Weight], name: str, given: object) -> Sequence[Any
     return given
 
 
-def _multiply(
+def _dispatch(
     lefts: Sequence[Weight],
     rights: Sequence[Operand],
     outs: Sequence[Array] | None,
@@ -96,7 +94,26 @@ def _multiply(
         raise TypeError(f"grouped_gemm: out_dtype is {dtype}, expected {expected}")
     if not lefts:
         return []
+    arrays = [_main_array(each) for each in (*lefts, *rights) if not isinstance(each, PackedTensor)]
+    if not is_traced(*arrays):
+        return multiply(lefts, rights, outs, dtype, offsets)
 
+    shapes = [_product_shape(a, b) for a, b in zip(lefts, rights, strict=True)]
+    if dtype is None:
+        dtype = _default_dtype(lefts[0], rights[0]) if outs is None else dtype_name(outs[0].dtype)
+    results: list[Array] = operators().products([*lefts, *rights], offsets, shapes, dtype)
+    if outs is None:
+        return results
+    return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+
+
+def multiply(
+    lefts: Sequence[Weight],
+    rights: Sequence[Operand],
+    outs: Sequence[Array] | None,
+    dtype: str | None,
+    offsets: Array | None,
+) -> list[Array]:
     group = "group 0: " if offsets is None else ""
     call = Call("grouped_gemm", group + "a", _main_array(lefts[0]))
     native = _core.GroupedGemm()
@@ -107,9 +124,7 @@ def _multiply(
         b_view = b._native if isinstance(b, PackedTensor) else _view(call, group + "b", b)
         if outs is None:
             dtype = dtype or _default_dtype(a, b)
-            # Slices take any rank, so it is the library that reports a wrong one.
-            shape = (*_main_array(a).shape[:-1], *_main_array(b).shape[-2:-1])
-            out, out_view = call.output(shape, dtype)
+            out, out_view = call.output(_product_shape(a, b), dtype)
         else:
             out = outs[index]
             out_view = call.destination(group + "out", out)
@@ -127,6 +142,11 @@ def _multiply(
 def _main_array(operand: Operand) -> Any:
     """What has the operand's shape, but for its last axis."""
     return operand.codes if isinstance(operand, QuantizedTensor) else operand
+
+
+def _product_shape(a: Weight, b: Operand) -> tuple[int, ...]:
+    # Slices take any rank, so it is the library that reports a wrong one.
+    return (*_main_array(a).shape[:-1], *_main_array(b).shape[-2:-1])
 
 
 def _view(call: Call, name: str, weight: Weight) -> WeightView:

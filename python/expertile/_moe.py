@@ -9,6 +9,7 @@ from expertile._devices import default_device, device_name
 from expertile._experts import Experts
 from expertile._frameworks import Array
 from expertile._routing import Routing
+from expertile._tracing import Immutable, is_traced, operators
 
 
 class Aux(NamedTuple):
@@ -25,7 +26,7 @@ class Aux(NamedTuple):
     token's scores scaled to sum to one. It is 1 under an even load, and 0 with no tokens."""
 
 
-class MoE:
+class MoE(Immutable):
     """A whole layer: router, routed experts and shared expert. Immutable, as `Experts` is.
 
     Args:
@@ -100,9 +101,14 @@ class MoE:
 
         Returns an array like `x`, and with `return_aux` an `Aux` as well.
         """
+        traced = is_traced(x)
         if not return_aux:
-            return self._native.run(x)
-        y, *aux = self._native.run_with_aux(x)
+            return operators().moe(x, self._handle) if traced else self._native.run(x)
+        if traced:
+            sizes = (self._routing.top_k, self._experts.count)
+            y, *aux = operators().moe_with_aux(x, *sizes, self._handle)
+        else:
+            y, *aux = self._native.run_with_aux(x)
         return y, Aux(*aux)
 
     @property
@@ -125,9 +131,6 @@ class MoE:
     @property
     def device(self) -> str:
         return self._experts.device
-
-    def __deepcopy__(self, memo: object) -> "MoE":
-        return self
 
     def __repr__(self) -> str:
         return f"MoE(routing={self.routing}, experts={self.experts}, shared={self.shared})"

@@ -4,10 +4,11 @@ from functools import cached_property
 from expertile import _core
 from expertile._arguments import flag, instance, integer, number
 from expertile._frameworks import Array
+from expertile._tracing import Immutable, is_traced, operators
 
 
 @dataclass(frozen=True)
-class Routing:
+class Routing(Immutable):
     """How a token's logits become experts and weights.
 
     Attributes:
@@ -57,4 +58,8 @@ def route(logits: Array, routing: Routing, bias: Array | None = None) -> tuple[A
     Returns int32 ids and float32 weights, both [T, top_k], best first. `bias`, [E], is added to
     the scores that select the experts, but not to their weights.
     """
-    return _core.route(logits, instance("route", "routing", routing, Routing)._native, bias)
+    instance("route", "routing", routing, Routing)
+    if is_traced(logits, bias):
+        ids, weights = operators().route(logits, routing.top_k, bias, routing._handle)
+        return ids, weights
+    return _core.route(logits, routing._native, bias)

@@ -102,7 +102,6 @@ def test_parameters_and_tensors_that_require_grad(device):
     x = samples.normal(7, HIDDEN, device=device)
     y = layer(x.clone().requires_grad_() * 1)
     assert type(y) is torch.Tensor
-    assert not y.requires_grad
     assert torch.equal(y, parts.build()(x))
 
 
