@@ -131,30 +131,34 @@ class Gemm {
                           uniform(tile.work.end_stage), uniform(tile.work.k_blocks)};
       if (work.rows == 0) return;
       const typename Problem::Ending ending(params, tile, warpgroup * kConfig.units_each);
-      multiply_tile<kConfig.token_step>(pipe, work, ending, warpgroup, at);
+      Sums<kConfig> sums;
+      pin(sums.values);
+      if (!Problem::kMayHaveNoStages || work.first_stage < work.end_stage) {
+        multiply_tile<kConfig.token_step>(pipe, work, sums, warpgroup, at);
+      }
+      pin(sums.values);
+      ending.finish(sums);
     }
   }
 
   /// Runs the narrowest multiplier, from `kWidth` up, that covers the tile's tokens.
-  template <int kWidth, class Ending>
+  template <int kWidth>
   __device__ __forceinline__ static void multiply_tile(Pipe& pipe, const TileWork& work,
-                                                       const Ending& ending, int warpgroup,
+                                                       Sums<kConfig>& sums, int warpgroup,
                                                        StageCursor& at) {
     if constexpr (kWidth < kConfig.tokens) {
       if (work.rows > kWidth) {
-        multiply_tile<kWidth + kConfig.token_step>(pipe, work, ending, warpgroup, at);
+        multiply_tile<kWidth + kConfig.token_step>(pipe, work, sums, warpgroup, at);
         return;
       }
     }
-    Sums<kConfig, kWidth> sums;
-    if (!Problem::kMayHaveNoStages || work.first_stage < work.end_stage) {
-      if constexpr (kConfig.on_hopper()) {
-        WgmmaMultiplier<Problem, kWidth>(pipe, at, warpgroup, sums).multiply(work);
-      } else {
-        multiply_by_mma(pipe, at, warpgroup, sums, work);
-      }
+    if constexpr (kConfig.on_hopper()) {
+      WgmmaMultiplier<Problem, kWidth>(pipe, at, warpgroup, sums).multiply(work);
+    } else {
+      multiply_by_mma<kWidth>(pipe, at, warpgroup, sums, work);
     }
-    ending.finish(sums);
+    // Where registers are short, the main loop borrows those of the tokens that are not there.
+    if constexpr (kConfig.units_each * kConfig.tokens > 320) sums.template clear_from<kWidth>();
   }
 };
 

@@ -8,10 +8,10 @@
 
 namespace expertile::device {
 
-template <class Problem, int kWidth>
+template <int kWidth, class Problem>
 __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
                                                 typename Pipeline<Problem>::Stages::Cursor& at,
-                                                int warpgroup, Sums<Problem::kConfig, kWidth>& sums,
+                                                int warpgroup, Sums<Problem::kConfig>& sums,
                                                 const TileWork& work) {
   using Unit = typename Problem::Unit;
   constexpr int kUnits = Problem::kConfig.units_each;

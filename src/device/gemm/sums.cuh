@@ -5,21 +5,39 @@
 
 namespace expertile::device {
 
-/// A multiplier thread's sums, for a tile of up to `kWidth` tokens. wgmma and mma.sync agree on
-/// their order: sum 4 i + 2 r + j of a unit is that of row r of the thread's pair, and of token
-/// 8 i + 2 (lane % 4) + j.
-template <TileConfig kConfig, int kWidth>
+/// The first of a tile's tokens whose sums this thread holds.
+__device__ __forceinline__ int first_token() {
+  return static_cast<int>(thread_index_now() % 4 * 2);
+}
+
+/// A multiplier thread's sums for a tile. wgmma and mma.sync agree on their order: sum
+/// 4 i + 2 r + j of a unit is that of row r of the thread's pair, and of token
+/// first_token() + 8 i + j.
+template <TileConfig kConfig>
 struct Sums {
   static constexpr int kUnits = kConfig.units_each;
 
-  float values[kUnits][kWidth / 2] = {};
+  float values[kUnits][kConfig.tokens / 2] = {};
+
+  template <int kToken>
+  __device__ __forceinline__ void clear_from() {
+#pragma unroll
+    for (auto& unit : values) {
+#pragma unroll
+      for (int i = 0; i < kConfig.tokens / 2; ++i) {
+        if (i >= kToken / 2) unit[i] = 0;
+        pin(unit[i]);
+      }
+    }
+  }
 
   /// `scales` multiply the first and the second row of each pair.
   template <class Epilogue>
   __device__ __forceinline__ void store(const Epilogue& epilogue, int tokens, float2 scales) const {
-    const auto lane = static_cast<int>(thread_index_now() % 4);
+    const int ahead = tokens - first_token();
 #pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) {
+    for (int i = 0; i < kConfig.tokens / 8; ++i) {
+      if (i > 0 && i % 2 == 0 && 8 * i >= tokens) break;  // Seldom, so that work can overlap.
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         float scaled[2 * kUnits];
@@ -28,8 +46,7 @@ struct Sums {
           scaled[2 * u] = values[u][4 * i + j] * scales.x;
           scaled[2 * u + 1] = values[u][4 * i + 2 + j] * scales.y;
         }
-        const int token = 8 * i + 2 * lane + j;
-        if (8 * i < kWidth - kConfig.token_step || token < tokens) epilogue.store(token, scaled);
+        epilogue.store(8 * i + j, 8 * i + j < ahead, scaled);
       }
     }
   }

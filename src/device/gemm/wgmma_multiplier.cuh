@@ -16,7 +16,7 @@ class WgmmaMultiplier {
 
  public:
   __device__ WgmmaMultiplier(Pipe& pipe, typename Pipe::Stages::Cursor& at, int warpgroup,
-                             Sums<kConfig, kWidth>& sums)
+                             Sums<kConfig>& sums)
       : pipe_(pipe), at_(at), first_unit_(warpgroup * kUnits), sums_(sums) {}
 
   /// Works through the stages in groups of steps: each group is decoded while the tensor cores run
@@ -26,7 +26,6 @@ class WgmmaMultiplier {
   /// would set its registers aside for the whole kernel, once for each width.
   __device__ __forceinline__ void multiply(const TileWork& work) {
     int stage = work.first_stage;
-    pin(sums_.values);
     open_stage();
     decode(0);
 #pragma unroll 1
@@ -52,7 +51,6 @@ class WgmmaMultiplier {
         decode(0);
       }
     } while (stage < work.end_stage);
-    pin(sums_.values);
   }
 
  private:
@@ -121,7 +119,7 @@ class WgmmaMultiplier {
   Pipe& pipe_;
   typename Pipe::Stages::Cursor& at_;
   int first_unit_;
-  Sums<kConfig, kWidth>& sums_;
+  Sums<kConfig>& sums_;
   Unit packed_[kUnits];
   uint32_t fragments_[2][kGroupSteps][kUnits][4];
 };

@@ -57,11 +57,13 @@ struct Products {
 
     template <class Sums>
     __device__ __forceinline__ void finish(Sums& sums) const {
-      if (tile_.work.first_stage > 0) return SavedSums<kConfig>(params_, blockIdx.x).save(sums);
+      const int rows = tile_.work.rows;
+      if (tile_.work.first_stage > 0)
+        return SavedSums<kConfig>(params_, blockIdx.x).save(sums, rows);
       const int helpers = tile_.helpers;
 #pragma unroll 1
       for (int helper = 1; helper <= helpers; ++helper) {
-        SavedSums<kConfig>(params_, blockIdx.x - helper).add_to(sums);
+        SavedSums<kConfig>(params_, blockIdx.x - helper).add_to(sums, rows);
       }
       const Group& group = tile_.group;
       float scale = tile_.work.k_blocks > 0 ? group.gain * Unit::kGain : 0;
@@ -69,9 +71,9 @@ struct Products {
       if (const float* const global = b_scale()) scale *= *global;
       const int column = Weights::row_of(tile_.first_unit, unit_, thread_index_now() % kWarpgroup);
       if (column >= group.n) return;
-      uint8_t* const first = group.out + int64_t{tile_.first_row} * group.out_stride;
-      sums.store(StridedRows{first + column * sizeof(Out), group.out_stride}, tile_.work.rows,
-                 {scale, scale});
+      uint8_t* const first =
+          group.out + int64_t{tile_.first_row + first_token()} * group.out_stride;
+      sums.store(StridedRows{first + column * sizeof(Out), group.out_stride}, rows, {scale, scale});
     }
 
    private:
@@ -95,8 +97,8 @@ struct Products {
     int stride;
 
     template <int kCount>
-    __device__ void store(int token, const float (&sums)[kCount]) const {
-      store_narrowed(reinterpret_cast<Out*>(first + int64_t{token} * stride), sums);
+    __device__ void store(int token, bool present, const float (&sums)[kCount]) const {
+      store_narrowed(present, reinterpret_cast<Out*>(first + int64_t{token} * stride), sums);
     }
   };
 };

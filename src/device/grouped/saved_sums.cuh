@@ -17,23 +17,22 @@ class SavedSums {
               block * (kConfig.rows() * kConfig.tokens / 4) + thread_index_now()),
         flag_(params.counters->saved_sums + (block * kThreads + thread_index_now()) / 32) {}
 
-  template <int kWidth>
-  __device__ __forceinline__ void save(const Sums<kConfig, kWidth>& sums) const {
+  __device__ __forceinline__ void save(const Sums<kConfig>& sums, int tokens) const {
 #pragma unroll
-    for (int i = 0; i < kUnits * kWidth / 8; ++i) {
+    for (int i = 0; i < kFours; ++i) {
       const float* const four = &sums.values[i % kUnits][i / kUnits * 4];
-      __stcg(sums_ + i * kThreads, {four[0], four[1], four[2], four[3]});
+      if (i / kUnits * 8 < tokens)
+        __stcg(sums_ + i * kThreads, {four[0], four[1], four[2], four[3]});
     }
     raise_flag_as_warp(flag_);
   }
 
-  template <int kWidth>
-  __device__ __forceinline__ void add_to(Sums<kConfig, kWidth>& sums) const {
+  __device__ __forceinline__ void add_to(Sums<kConfig>& sums, int tokens) const {
     wait_for_flag(flag_);
 #pragma unroll
-    for (int i = 0; i < kUnits * kWidth / 8; ++i) {
+    for (int i = 0; i < kFours; ++i) {
       float* const four = &sums.values[i % kUnits][i / kUnits * 4];
-      const float4 saved = __ldcg(sums_ + i * kThreads);
+      const float4 saved = i / kUnits * 8 < tokens ? __ldcg(sums_ + i * kThreads) : float4{};
       four[0] += saved.x;
       four[1] += saved.y;
       four[2] += saved.z;
@@ -44,6 +43,7 @@ class SavedSums {
  private:
   static constexpr int kThreads = kConfig.multiplier_threads();
   static constexpr int kUnits = kConfig.units_each;
+  static constexpr int kFours = kUnits * kConfig.tokens / 8;
 
   float4* sums_;
   int* flag_;

@@ -95,7 +95,7 @@ struct Combine {
 
   __device__ static void store(T* row, int channel, const float (&sums)[kLaneChannels]) {
     if (kHidden % kLaneChannels == 0 && reinterpret_cast<uint64_t>(row) % sizeof(Chunk) == 0) {
-      store_narrowed(row + channel, sums);
+      store_narrowed(true, row + channel, sums);
       return;
     }
 #pragma unroll
