@@ -4,10 +4,12 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "expertile/launches.hpp"
 #include "tensor.hpp"
 
 namespace expertile::python {
@@ -44,9 +46,12 @@ class Call {
         workspace_bytes == 0 || (lead_.device().is_cpu() && workspace_bytes <= sizeof(small));
     const std::shared_ptr<void> large = is_small ? nullptr : allocate(workspace_bytes);
     const Stream current = stream();
+    const auto queue = [&] {
+      work(Workspace{is_small ? small : large.get(), workspace_bytes}, current);
+    };
     {
       const nb::gil_scoped_release released;
-      work(Workspace{is_small ? small : large.get(), workspace_bytes}, current);
+      merge_launches(std::ref(queue));
     }
     finish();
   }

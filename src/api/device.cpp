@@ -4,6 +4,8 @@
 #include "base/check.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
+#include "expertile/launches.hpp"
+#include "jit/launcher.hpp"
 
 namespace expertile {
 
@@ -25,6 +27,8 @@ Device default_device() {
 }
 
 void synchronize(Device device, Stream stream) { api::backend_of(device).synchronize(stream); }
+
+void merge_launches(const std::function<void()>& work) { jit::merge_launches(work); }
 
 std::vector<double> time_runs(Device device, int repeats, const std::function<void(Stream)>& work) {
   require(repeats >= 1, "time_runs: repeats is {}, expected at least 1", repeats);

@@ -183,12 +183,12 @@ void Kernel::operator()(const Launch& launch, std::span<const Argument> argument
     return;
   }
   const auto [kernel, shared_bytes] = state_->load(launch, state_->patterns_of(words));
-  kernel({.blocks = x,
-          .threads = 32 * launch.warps,
-          .shared_bytes = shared_bytes,
-          .blocks_y = static_cast<unsigned>(y),
-          .blocks_z = static_cast<unsigned>(z)},
-         words[0], launch.stream);
+  kernel.launch_with({.blocks = x,
+                      .threads = 32 * launch.warps,
+                      .shared_bytes = shared_bytes,
+                      .blocks_y = static_cast<unsigned>(y),
+                      .blocks_z = static_cast<unsigned>(z)},
+                     std::as_bytes(std::span(words)), launch.stream);
 }
 
 }  // namespace expertile::tile

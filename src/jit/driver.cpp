@@ -22,6 +22,20 @@ const Driver& driver() {
   return initialised;
 }
 
+Owned capture(void* stream, const std::function<void()>& work) {
+  void* graph = nullptr;
+  driver().begin_capture(stream, Driver::kThreadLocalCapture);
+  try {
+    work();
+  } catch (...) {
+    driver().end_capture.ignoring_errors(stream, &graph);
+    driver().destroy_graph.ignoring_errors(graph);
+    throw;
+  }
+  driver().end_capture(stream, &graph);
+  return {graph, {&driver().destroy_graph}};
+}
+
 void fail_driver_call(std::string_view name, int result) {
   const char* reason = nullptr;
   symbols().error_string(result, &reason);

@@ -5,6 +5,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 
 #include "jit/library.hpp"
 
@@ -29,11 +31,23 @@ struct LaunchAttribute {
   alignas(8) std::array<unsigned, 16> value;
 };
 
-/// CUlaunchConfig.
-struct LaunchConfig {
+struct Geometry {
   std::array<unsigned, 3> grid;
   std::array<unsigned, 3> block;
   unsigned shared_bytes;
+};
+
+/// CUDA_KERNEL_NODE_PARAMS_v2.
+struct KernelNode {
+  void* function;
+  Geometry geometry;
+  const void* const* params;
+  std::array<void*, 3> unused{};
+};
+
+/// CUlaunchConfig.
+struct LaunchConfig {
+  Geometry geometry;
   void* stream;
   const LaunchAttribute* attributes;
   unsigned attribute_count;
@@ -100,9 +114,14 @@ struct Driver {
 
   DriverCall<void*, int> begin_capture{library, "cuStreamBeginCapture_v2"};
   DriverCall<void*, void**> end_capture{library, "cuStreamEndCapture"};
+  DriverCall<void*, int*> capture_status{library, "cuStreamIsCapturing"};
   DriverCall<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   DriverCall<void**, void*, std::uint64_t> instantiate_graph{library,
                                                              "cuGraphInstantiateWithFlags"};
+  DriverCall<void*, void**, std::size_t*> graph_nodes{library, "cuGraphGetNodes"};
+  DriverCall<void*, KernelNode*> get_kernel_node{library, "cuGraphKernelNodeGetParams_v2"};
+  DriverCall<void*, void*, const KernelNode*> update_kernel_node{
+      library, "cuGraphExecKernelNodeSetParams_v2"};
   DriverCall<void*, void*> launch_graph{library, "cuGraphLaunch"};
   DriverCall<void*> destroy_graph{library, "cuGraphDestroy"};
   DriverCall<void*> destroy_executable_graph{library, "cuGraphExecDestroy"};
@@ -110,6 +129,34 @@ struct Driver {
 
 /// Loaded and initialised, or else a DeviceError that says why not.
 const Driver& driver();
+
+struct Destroy {
+  const DriverCall<void*>* call = nullptr;
+  void operator()(void* handle) const { call->ignoring_errors(handle); }
+};
+using Owned = std::unique_ptr<void, Destroy>;
+
+template <class Create, class... Args>
+Owned create(const Create& make, const DriverCall<void*>& destroy, Args... args) {
+  void* handle = nullptr;
+  make(&handle, args...);
+  return {handle, {&destroy}};
+}
+
+/// The graph of what `work` queues on `stream`.
+Owned capture(void* stream, const std::function<void()>& work);
+
+/// While it lives, this thread may allocate and free without ending anybody's graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode.ignoring_errors(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().exchange_capture_mode.ignoring_errors(&mode_); }
+
+ private:
+  int mode_ = Driver::kRelaxedCapture;
+};
 
 [[noreturn]] void fail_driver_call(std::string_view name, int result);
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "jit/driver.hpp"
+#include "jit/launcher.hpp"
 
 namespace expertile::jit {
 namespace {
@@ -15,33 +16,6 @@ int device_handle(int index) {
   int device = 0;
   driver().get_device(&device, index);
   return device;
-}
-
-/// A driver handle that `destroy` releases.
-auto owned(void* handle, const DriverCall<void*>& destroy) {
-  const auto release = [&destroy](void* owned_handle) { destroy.ignoring_errors(owned_handle); };
-  return std::unique_ptr<void, decltype(release)>(handle, release);
-}
-
-template <class Create, class... Args>
-auto create(const Create& make, const DriverCall<void*>& destroy, Args... args) {
-  void* handle = nullptr;
-  make(&handle, args...);
-  return owned(handle, destroy);
-}
-
-auto capture(void* stream, const std::function<void(Stream)>& work) {
-  void* graph = nullptr;
-  driver().begin_capture(stream, Driver::kThreadLocalCapture);
-  try {
-    work({stream});
-  } catch (...) {
-    driver().end_capture.ignoring_errors(stream, &graph);
-    driver().destroy_graph.ignoring_errors(graph);
-    throw;
-  }
-  driver().end_capture(stream, &graph);
-  return owned(graph, driver().destroy_graph);
 }
 
 GpuFacts as_forced_by_environment(GpuFacts facts) {
@@ -95,7 +69,10 @@ GpuFacts gpu_facts(int index) {
        .bytes_per_second = transfers_per_second * attribute(Attribute::kMemoryBusBits) / 8});
 }
 
-Gpu::Scope::Scope(const Gpu& gpu) { driver().push_context(gpu.context_); }
+Gpu::Scope::Scope(const Gpu& gpu) {
+  send_held_launches();
+  driver().push_context(gpu.context_);
+}
 
 Gpu::Scope::~Scope() {
   void* context = nullptr;
@@ -115,14 +92,11 @@ std::shared_ptr<void> Gpu::allocate(std::size_t bytes) const {
     fail<DeviceError>("cannot allocate {} bytes on cuda:{}: {}", bytes, index_, error.what());
   }
   return {memory, [context = context_](void* allocated) {
-            // A garbage collector may free memory in the middle of someone's graph capture, which
-            // survives that only in the relaxed mode.
-            int mode = Driver::kRelaxedCapture;
+            // A garbage collector may free memory in the middle of someone's graph capture.
+            const RelaxedCapture relaxed;
             void* popped = nullptr;
             driver().push_context.ignoring_errors(context);
-            driver().exchange_capture_mode.ignoring_errors(&mode);
             driver().free.ignoring_errors(allocated);
-            driver().exchange_capture_mode.ignoring_errors(&mode);
             driver().pop_context.ignoring_errors(&popped);
           }};
 }
@@ -146,13 +120,16 @@ std::vector<double> Gpu::time_graph(int replays, const std::function<void(Stream
   const Scope scope(*this);
   const Driver& cuda = driver();
   const auto stream = create(cuda.create_stream, cuda.destroy_stream, Driver::kNonBlockingStream);
-  const auto graph = capture(stream.get(), work);
+  const auto graph = capture(stream.get(), [&] {
+    work({stream.get()});
+    send_held_launches();
+  });
   const auto executable =
       create(cuda.instantiate_graph, cuda.destroy_executable_graph, graph.get(), 0);
 
   // Everything is queued before anything is read, behind one untimed replay, so that the time
   // that the host takes to launch a graph stays out of the figures.
-  std::vector<decltype(owned(nullptr, cuda.destroy_event))> events;
+  std::vector<Owned> events;
   for (int i = 0; i <= replays; ++i) {
     events.push_back(create(cuda.create_event, cuda.destroy_event, 0));
   }

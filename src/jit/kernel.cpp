@@ -12,6 +12,7 @@
 
 #include "jit/disk_cache.hpp"
 #include "jit/driver.hpp"
+#include "jit/launcher.hpp"
 
 namespace expertile::jit {
 namespace {
@@ -65,27 +66,11 @@ void* function_for(const Gpu& gpu, const KernelSource& source) {
 Kernel::Kernel(const Gpu& gpu, const KernelSource& source)
     : gpu_(&gpu), function_(function_for(gpu, source)) {}
 
-void Kernel::launch_with(const Launch& launch, const void* params, Stream stream) const {
+void Kernel::launch_with(const Launch& launch, std::span<const std::byte> params,
+                         Stream stream) const {
   require(launch.blocks <= std::numeric_limits<int>::max(),
           "a kernel needs {} blocks, more than a GPU can launch", launch.blocks);
-  std::array<LaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (launch.overlap_previous && gpu_->facts().compute_capability >= 90) {
-    attributes.at(count++) = {LaunchAttribute::kProgrammaticSerialization, {1}};
-  }
-  if (launch.cluster > 1) {
-    attributes.at(count++) = {LaunchAttribute::kClusterDimension,
-                              {static_cast<unsigned>(launch.cluster), 1, 1}};
-  }
-  const LaunchConfig config{
-      .grid = {static_cast<unsigned>(launch.blocks), launch.blocks_y, launch.blocks_z},
-      .block = {static_cast<unsigned>(launch.threads), 1, 1},
-      .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
-      .stream = stream.handle,
-      .attributes = attributes.data(),
-      .attribute_count = count};
-  const Gpu::Scope scope(*gpu_);
-  driver().launch(&config, function_, &params, nullptr);
+  submit(*gpu_, function_, launch, params, stream);
 }
 
 void preload(const Gpu& gpu, std::span<const KernelSource> sources) {

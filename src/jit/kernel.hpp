@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -31,12 +32,12 @@ class Kernel {
 
   template <class Params>
   void operator()(const Launch& launch, const Params& params, Stream stream) const {
-    launch_with(launch, &params, stream);
+    launch_with(launch, std::as_bytes(std::span(&params, 1)), stream);
   }
+  /// For a kernel whose one parameter has no C++ type here.
+  void launch_with(const Launch& launch, std::span<const std::byte> params, Stream stream) const;
 
  private:
-  void launch_with(const Launch& launch, const void* params, Stream stream) const;
-
   const Gpu* gpu_ = nullptr;
   void* function_ = nullptr;
 };

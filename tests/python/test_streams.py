@@ -1,6 +1,8 @@
 """A call runs on PyTorch's current stream, never waits for it, and can be captured in a graph."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -135,6 +137,32 @@ def test_two_streams_share_a_layer(cuda):
                 actual.append(layer(x))
     torch.cuda.synchronize()
     assert_equal(actual, expected * 50)
+
+
+def test_queued_calls_keep_their_own_arguments(cuda):
+    """These share kernels, and so the graphs that their launches are merged into."""
+    layers = [Layer.random(cuda).build() for _ in range(2)]
+    batches = [samples.normal(tokens, HIDDEN, device=cuda) for tokens in (1, 1, 2, 300, 40)]
+    calls = [partial(layer, x) for x in batches for layer in layers]
+    expected = []
+    for call in calls:
+        graph, y = capture(call)
+        graph.replay()
+        expected.append(y.clone())
+    actual = [call() for call in calls * 5]  # The allocator may wait when it first takes memory.
+    actual.clear()
+    delay()
+    delayed = torch.cuda.current_stream().record_event()
+    actual = [call() for call in calls * 5]
+    assert not delayed.query(), "a call waited for its stream"
+    assert_equal(actual, expected * 5)
+
+
+def test_threads_share_a_layer_and_a_stream(cuda):
+    layer = Layer.random(cuda).build()
+    batches = [samples.normal(3, HIDDEN, device=cuda) for _ in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_equal(list(pool.map(layer, batches)), list(map(layer, batches)))
 
 
 def test_larger_call_leaves_the_workspace_of_a_graph_alone(cuda):
