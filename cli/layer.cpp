@@ -76,7 +76,7 @@ Storage storage_of(const Projection& projection) {
 }
 
 double bytes_of(const ExpertWeights& weights) {
-  return static_cast<double>(storage_of(weights.gate).bytes + storage_of(weights.up).bytes +
+  return static_cast<double>((weights.gate ? 2 : 1) * storage_of(weights.up).bytes +
                              storage_of(weights.down).bytes);
 }
 
@@ -99,7 +99,8 @@ DType Layer::natural_dtype() const {
 double Layer::flops_per_token() const {
   const std::int64_t shared_width = moe.shared() ? moe.shared()->intermediate_size() : 0;
   const std::int64_t width = moe.routing().top_k * moe.experts().intermediate_size() + shared_width;
-  return static_cast<double>(2 * hidden() * (3 * width + moe.experts().count()));
+  return static_cast<double>(2 * hidden() *
+                             ((weights.experts.gate ? 3 : 2) * width + moe.experts().count()));
 }
 
 double Layer::bytes_moved(std::int64_t experts_used, const Tensor& tokens) const {
@@ -120,7 +121,7 @@ Layer build_layer(const Options& options) {
 }
 
 std::string format_of(const ExpertWeights& weights) {
-  const std::string_view gate = storage_of(weights.gate).format;
+  const std::string_view gate = storage_of(weights.up).format;
   const std::string_view down = storage_of(weights.down).format;
   return gate == down ? std::string(gate) : fmt::format("{} and {}", gate, down);
 }

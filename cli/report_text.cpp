@@ -34,7 +34,7 @@ std::string counted(std::int64_t count, std::string_view noun) {
 std::string percent(double share) { return fmt::format("{:.2g}%", 100 * share); }
 
 std::string describe(const Routing& routing) {
-  std::string text = fmt::format("top {} by {}", routing.top_k, name_of(routing.score));
+  std::string text = fmt::format("top {} by {}", routing.top_k, routing.score.name());
   if (routing.top_groups < routing.groups) {
     text += fmt::format(" within {} of {} groups", routing.top_groups, routing.groups);
   }

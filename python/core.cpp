@@ -17,6 +17,7 @@
 namespace expertile::python {
 namespace {
 
+using MaybeTensor = std::optional<Tensor>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Stream stream_at(std::uintptr_t address) { return {std::bit_cast<void*>(address)}; }
@@ -119,11 +120,11 @@ void bind_grouped_gemm(nb::module_& module) {
 }
 
 void bind_routing(nb::module_& module) {
-  const auto construct = [](Routing* self, int top_k, std::string_view score, bool renormalize,
+  const auto construct = [](Routing* self, int top_k, const Score& score, bool renormalize,
                             float scale, int groups, int top_groups, std::string_view group_rank,
                             std::string_view precision) {
     new (self) Routing{.top_k = top_k,
-                       .score = parse_score(score),
+                       .score = score,
                        .renormalize = renormalize,
                        .scale = scale,
                        .groups = groups,
@@ -132,10 +133,12 @@ void bind_routing(nb::module_& module) {
                        .precision = parse_precision(precision)};
     self->validate();
   };
+  nb::class_<Score>(module, "Score");  // NOLINT(bugprone-unused-raii)
+  module.def("parse_score", &parse_score);
   nb::class_<Routing>(module, "Routing")
       .def("__init__", construct)
       .def("fields", [](const Routing& self) {
-        return nb::make_tuple(self.top_k, name_of(self.score), self.renormalize, self.scale,
+        return nb::make_tuple(self.top_k, self.score.name(), self.renormalize, self.scale,
                               self.groups, self.top_groups, name_of(self.group_rank),
                               name_of(self.precision));
       });
@@ -144,21 +147,29 @@ void bind_routing(nb::module_& module) {
 }
 
 void bind_experts(nb::module_& module) {
-  const auto construct = [](Experts* self, const Projection& gate, const Projection& up,
-                            const Projection& down, std::string_view activation,
-                            bool batch_invariant, std::optional<std::string_view> device,
-                            std::string_view activations) {
-    ExpertsOptions options{.activation = parse_activation(activation),
-                           .batch_invariant = batch_invariant,
+  const auto construct = [](Experts* self, const std::optional<Projection>& gate,
+                            const Projection& up, const Projection& down,
+                            const Activation& activation, const MaybeTensor& gate_bias,
+                            const MaybeTensor& up_bias, const MaybeTensor& down_bias,
+                            bool weights_on_input, bool batch_invariant,
+                            std::optional<std::string_view> device, std::string_view activations) {
+    ExpertsOptions options{.batch_invariant = batch_invariant,
                            .activations = parse_activations(activations)};
     if (device) options.device = Device::parse(*device);
-    new (self) Experts(gate, up, down, options);
+    new (self) Experts(
+        {gate, up, down, activation, {gate_bias, up_bias, down_bias}, weights_on_input}, options);
   };
+  nb::class_<Activation>(module, "Activation").def_prop_ro("name", &Activation::name);
+  module.def("parse_activation", &parse_activation);
+  module.def("clamped_swiglu", [](float limit, float alpha, float beta) {
+    return Activation(ClampedSwiglu{limit, alpha, beta});
+  });
   nb::class_<Experts>(module, "Experts")
       .def("__init__", construct, WithoutGil())
       .def_prop_ro("count", &Experts::count)
       .def_prop_ro("hidden_size", &Experts::hidden_size)
       .def_prop_ro("intermediate_size", &Experts::intermediate_size)
+      .def_prop_ro("activation", &Experts::activation, nb::rv_policy::copy)
       .def_prop_ro("weight_bytes", &Experts::weight_bytes)
       .def_prop_ro("device", [](const Experts& self) { return self.device().str(); })
       .def("run", &run_experts, kAny, kAny, kAny);
@@ -170,16 +181,19 @@ void bind_moe(nb::module_& module) {
     return MoE::from_checkpoint(folder, layer, Device::parse(device),
                                 parse_activations(activations));
   };
+  nb::class_<RouterExtras>(module, "RouterExtras")
+      .def(nb::init<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>());
   nb::class_<MoE>(module, "MoE")
       .def(nb::init<const Tensor&, const Routing&, Experts, std::optional<Experts>,
-                    const std::optional<Tensor>&>(),
+                    const MaybeTensor&, const RouterExtras&>(),
            WithoutGil())
       .def_static("from_checkpoint", from_checkpoint, WithoutGil())
       .def_prop_ro("routing", &MoE::routing, nb::rv_policy::copy)
       .def_prop_ro("experts", &MoE::experts, nb::rv_policy::copy)
       .def_prop_ro("shared", &MoE::shared, nb::rv_policy::copy)
-      .def("run", &run_moe, kAny)
-      .def("run_with_aux", &run_moe_with_aux, kAny);
+      .def_prop_ro("needs_token_ids", &MoE::needs_token_ids)
+      .def("run", &run_moe, kAny, kAny)
+      .def("run_with_aux", &run_moe_with_aux, kAny, kAny);
 }
 
 }  // namespace

@@ -26,6 +26,11 @@ T checked(const char* check, const char* operation, const char* name, nb::handle
       nb::module_::import_("expertile._arguments").attr(check)(operation, name, value, limits...));
 }
 
+inline std::optional<Tensor> view_unless_none(const Call& call, std::string_view name,
+                                              nb::handle array) {
+  return array.is_none() ? std::nullopt : std::optional(call.view(name, array));
+}
+
 inline nb::tuple run_topk(nb::handle x, nb::handle count, nb::handle dim, nb::handle largest,
                           nb::handle sorted) {
   const Call call("topk", "x", x);
@@ -44,8 +49,7 @@ inline nb::tuple run_topk(nb::handle x, nb::handle count, nb::handle dim, nb::ha
 
 inline nb::tuple run_route(nb::handle logits, const Routing& routing, nb::handle bias) {
   const Call call("route", "logits", logits);
-  std::optional<Tensor> bias_view;
-  if (!bias.is_none()) bias_view = call.view("bias", bias);
+  const std::optional<Tensor> bias_view = view_unless_none(call, "bias", bias);
   const Shape chosen{call.rows(), routing.top_k};
   const Output ids = call.output(chosen, DType::kInt32);
   const Output weights = call.output(chosen, DType::kFloat32);
@@ -71,18 +75,20 @@ inline nb::object run_experts(const Experts& experts, nb::handle x, nb::handle i
   return y.array;
 }
 
-inline nb::object run_moe(const MoE& layer, nb::handle x) {
+inline nb::object run_moe(const MoE& layer, nb::handle x, nb::handle token_ids) {
   const Call call("MoE", "x", x);
+  const std::optional<Tensor> tokens = view_unless_none(call, "token_ids", token_ids);
   const Output y = call.output_like_lead();
   call.run(layer.workspace_size(call.rows()), [&](Workspace workspace, Stream stream) {
-    layer(call.lead(), y.view, workspace, stream);
+    layer(call.lead(), y.view, workspace, stream, tokens);
   });
   return y.array;
 }
 
 /// The result, and then the fields of `Aux`.
-inline nb::tuple run_moe_with_aux(const MoE& layer, nb::handle x) {
+inline nb::tuple run_moe_with_aux(const MoE& layer, nb::handle x, nb::handle token_ids) {
   const Call call("MoE", "x", x);
+  const std::optional<Tensor> tokens = view_unless_none(call, "token_ids", token_ids);
   const Shape chosen{call.rows(), layer.routing().top_k};
   const Output y = call.output_like_lead();
   const Output ids = call.output(chosen, DType::kInt32);
@@ -90,7 +96,8 @@ inline nb::tuple run_moe_with_aux(const MoE& layer, nb::handle x) {
   const Output loads = call.output({layer.experts().count()}, DType::kInt64);
   const Output loss = call.output({}, DType::kFloat32);
   call.run(layer.workspace_size(call.rows()), [&](Workspace workspace, Stream stream) {
-    layer(call.lead(), y.view, {ids.view, weights.view, loads.view, loss.view}, workspace, stream);
+    layer(call.lead(), y.view, {ids.view, weights.view, loads.view, loss.view}, workspace, stream,
+          tokens);
   });
   return nb::make_tuple(y.array, ids.array, weights.array, loads.array, loss.array);
 }

@@ -7,6 +7,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "expertile/activation.hpp"
+#include "expertile/score.hpp"
 #include "expertile/tile/kernel.hpp"
 #include "expertile/tile/operations.hpp"
 #include "tensor.hpp"
@@ -228,6 +230,21 @@ void bind_kernel(nb::module_& module) {
   module.def("dispatch", &expertile::python::dispatch);
 }
 
+/// The classes of the results are those of expertile._core.
+void bind_layer_functions(nb::module_& module) {
+  using Body = std::function<Value(const Values&)>;
+  using expertile::Activation;
+  module.def("activation", [](Name name, int arity, const Body& body) {
+    if (arity == 1) return Activation(name, [&](const Value& up) { return body({up}); });
+    return Activation(name, [&](const Value& gate, const Value& up) { return body({gate, up}); });
+  });
+  module.def("score", [](Name name, int arity, const Body& body) {
+    return expertile::Score(name, [&](const Value& logits, const Value& experts) {
+      return body(arity == 1 ? Values{logits} : Values{logits, experts});
+    });
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -236,4 +253,5 @@ NB_MODULE(_native, module) {
   bind_memory(module);
   bind_collectives(module);
   bind_kernel(module);
+  bind_layer_functions(module);
 }

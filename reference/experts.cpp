@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
 #include <map>
+#include <numbers>
 #include <numeric>
 #include <variant>
 
+#include "expertile/error.hpp"
 #include "reference/reference.hpp"
 
 namespace expertile::reference {
@@ -27,15 +28,52 @@ double dot(const double* a, const double* b, std::int64_t count) {
   return std::inner_product(a, a + count, b, std::reduce(sums.begin(), sums.end()));
 }
 
-/// down(silu(gate x) * up x) for each row of `x`.
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double activate(const Activation& activation, double gate, double up) {
+  switch (activation.kind()) {
+    case Activation::kSwiglu:
+      return gate * sigmoid(gate) * up;
+    case Activation::kGeglu:
+      return gate * std::erfc(-gate / std::numbers::sqrt2) / 2 * up;
+    case Activation::kGegluTanh: {
+      const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3));
+      return gate * (1 + std::tanh(inner)) / 2 * up;
+    }
+    case Activation::kRelu2:
+      return up < 0 ? 0 : up * up;
+    case Activation::kClampedSwiglu: {
+      const double limit = activation.clamp().limit;
+      gate = std::min(gate, limit);
+      return gate * sigmoid(activation.clamp().alpha * gate) *
+             (std::clamp(up, -limit, limit) + activation.clamp().beta);
+    }
+    case Activation::kCustom:
+      break;
+  }
+  throw ValueError("the reference knows only the built-in activations");
+}
+
+/// One expert's projection of each row of `x`, which has `width` columns.
+Values project(const Projection& projection, const std::optional<Tensor>& bias, std::int64_t expert,
+               const Values& x, std::int64_t width) {
+  Values y = product(x, values(projection, expert), width);
+  const Values added = bias ? values((*bias)[expert]) : Values{0};
+  for (std::size_t i = 0; i < y.size(); ++i) y[i] += added[i % added.size()];
+  return y;
+}
+
+/// down(activation(gate x, up x)) for each row of `x`.
 Values feed_forward(const ExpertWeights& weights, std::int64_t expert, const Values& x,
                     std::int64_t hidden) {
   if (x.empty()) return {};
-  Values inner = product(x, values(weights.gate, expert), hidden);
-  const Values up = product(x, values(weights.up, expert), hidden);
-  std::ranges::transform(inner, up, inner.begin(),
-                         [](double g, double u) { return g / (1 + std::exp(-g)) * u; });
-  return product(inner, values(weights.down, expert), std::ssize(inner) / (std::ssize(x) / hidden));
+  Values inner = project(weights.up, weights.biases.up, expert, x, hidden);
+  const Values gate =
+      weights.gate ? project(*weights.gate, weights.biases.gate, expert, x, hidden) : inner;
+  std::ranges::transform(gate, inner, inner.begin(),
+                         [&](double g, double u) { return activate(weights.activation, g, u); });
+  return project(weights.down, weights.biases.down, expert, inner,
+                 std::ssize(inner) / (std::ssize(x) / hidden));
 }
 
 }  // namespace
@@ -65,7 +103,7 @@ Values experts(const ExpertWeights& weights, const Tensor& x, std::span<const do
   const std::int64_t top_k = std::ssize(ids) / (x.size() / hidden);
 
   std::map<std::int64_t, std::vector<std::int64_t>> slots_of_expert;
-  const auto count = static_cast<double>(count_of(weights.gate));
+  const auto count = static_cast<double>(count_of(weights.up));
   for (std::int64_t slot = 0; slot < std::ssize(ids); ++slot) {
     if (ids[slot] >= 0 && ids[slot] < count)
       slots_of_expert[std::llround(ids[slot])].push_back(slot);
@@ -73,13 +111,16 @@ Values experts(const ExpertWeights& weights, const Tensor& x, std::span<const do
   for (const auto& [expert, slots] : slots_of_expert) {
     Values gathered;
     for (const std::int64_t slot : slots) {
-      const auto token = tokens.begin() + slot / top_k * hidden;
-      gathered.insert(gathered.end(), token, token + hidden);
+      const double weight = weights.weights_on_input ? id_weights[slot] : 1;
+      for (std::int64_t i = 0; i < hidden; ++i) {
+        gathered.push_back(weight * tokens[slot / top_k * hidden + i]);
+      }
     }
     const Values results = feed_forward(weights, expert, gathered, hidden);
     for (std::int64_t row = 0; row < std::ssize(slots); ++row) {
+      const double weight = weights.weights_on_input ? 1 : id_weights[slots[row]];
       for (std::int64_t i = 0; i < hidden; ++i) {
-        y[slots[row] / top_k * hidden + i] += id_weights[slots[row]] * results[row * hidden + i];
+        y[slots[row] / top_k * hidden + i] += weight * results[row * hidden + i];
       }
     }
   }
@@ -96,8 +137,13 @@ Values layer(const LayerWeights& weights, const Tensor& x, const std::optional<T
   Values y =
       experts(weights.experts, x, Values(routes.ids.begin(), routes.ids.end()), routes.weights);
   if (weights.shared) {
-    const Values shared = feed_forward(*weights.shared, 0, values(x), x.shape()[-1]);
-    std::ranges::transform(y, shared, y.begin(), std::plus<>());
+    const std::int64_t hidden = x.shape()[-1];
+    const Values shared = feed_forward(*weights.shared, 0, values(x), hidden);
+    const std::optional<Tensor>& gate = weights.router_extras.shared_gate;
+    const Values logits = gate ? product(values(x), values(*gate), hidden) : Values();
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      y[i] += shared[i] * (gate ? sigmoid(logits[i / hidden]) : 1);
+    }
   }
   return y;
 }

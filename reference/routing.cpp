@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "expertile/error.hpp"
 #include "reference/reference.hpp"
 
 namespace expertile::reference {
@@ -19,7 +20,7 @@ Values log_scores(Row logits, Score score) {
   for (const double logit : logits) total += std::exp(logit - top);
   Values logs;
   for (const double x : logits) {
-    switch (score) {
+    switch (score.kind()) {
       case Score::kSoftmax:
         logs.push_back(x - top - std::log(total));
         break;
@@ -29,6 +30,8 @@ Values log_scores(Row logits, Score score) {
       case Score::kSqrtSoftplus:  // Far below zero, softplus is exp to the last place.
         logs.push_back((x < -40 ? x : std::log(softplus(x))) / 2);
         break;
+      case Score::kCustom:
+        throw ValueError("the reference knows only the built-in scores");
     }
   }
   return logs;
@@ -139,9 +142,16 @@ Routes route(const Tensor& logits, const Routing& routing, const std::optional<T
 
 Routes route(const LayerWeights& weights, const Tensor& x, const std::optional<Tensor>& ids) {
   const Shape& shape = weights.router_weight.shape();
-  return route_rows(product(values(x), values(weights.router_weight), shape[1]),
-                    static_cast<int>(shape[0]), x.dtype(), weights.routing, weights.router_bias,
-                    ids);
+  const RouterExtras& extras = weights.router_extras;
+  if (extras.expert_table && !ids) throw ValueError("the reference needs the ids from the table");
+  Values logits = product(values(x), values(weights.router_weight), shape[1]);
+  const Values added = extras.logit_bias ? values(*extras.logit_bias) : Values{0};
+  for (std::size_t i = 0; i < logits.size(); ++i) logits[i] += added[i % added.size()];
+  Routes routes = route_rows(logits, static_cast<int>(shape[0]), x.dtype(), weights.routing,
+                             weights.router_bias, ids);
+  const Values scales = extras.expert_scales ? values(*extras.expert_scales) : Values(shape[0], 1);
+  for (std::size_t i = 0; i < routes.ids.size(); ++i) routes.weights[i] *= scales[routes.ids[i]];
+  return routes;
 }
 
 }  // namespace expertile::reference

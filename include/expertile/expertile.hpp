@@ -1,5 +1,6 @@
 #pragma once
 
+#include "expertile/activation.hpp"
 #include "expertile/checkpoint.hpp"
 #include "expertile/device.hpp"
 #include "expertile/error.hpp"
@@ -8,5 +9,6 @@
 #include "expertile/moe.hpp"
 #include "expertile/quantize.hpp"
 #include "expertile/routing.hpp"
+#include "expertile/score.hpp"
 #include "expertile/tensor.hpp"
 #include "expertile/topk.hpp"

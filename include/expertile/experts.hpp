@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "expertile/activation.hpp"
 #include "expertile/device.hpp"
 #include "expertile/export.hpp"
 #include "expertile/quantize.hpp"
@@ -18,13 +19,23 @@ namespace expertile {
 /// One projection of every expert: a stack [E, N, K], or a list of E matrices [N, K].
 using Projection = std::variant<Tensor, QuantizedTensor, std::vector<Weight>>;
 
-enum class Activation : std::uint8_t {
-  kSwiglu,  ///< silu(gate) * up
+/// Added to the projections' results. Each is float16, bfloat16 or float32, on any device.
+struct ExpertBiases {
+  std::optional<Tensor> gate{};  ///< [E, I]
+  std::optional<Tensor> up{};    ///< [E, I]
+  std::optional<Tensor> down{};  ///< [E, H]
 };
 
-/// From "swiglu".
-EXPERTILE_API Activation parse_activation(std::string_view text);
-EXPERTILE_API std::string_view name_of(Activation activation);
+/// Everything that defines E experts, before they are packed for a device.
+struct ExpertWeights {
+  std::optional<Projection> gate;  ///< [E, I, H], if the activation takes one.
+  Projection up;                   ///< [E, I, H]
+  Projection down;                 ///< [E, H, I]
+  Activation activation{};
+  ExpertBiases biases{};
+  /// A token's weight scales the expert's input instead of its result, as in Llama 4.
+  bool weights_on_input = false;
+};
 
 /// What the weights are multiplied by.
 enum class Activations : std::uint8_t {
@@ -38,7 +49,6 @@ enum class Activations : std::uint8_t {
 EXPERTILE_API Activations parse_activations(std::string_view text);
 
 struct ExpertsOptions {
-  Activation activation = Activation::kSwiglu;
   /// Makes the bits of a token's result independent of the rest of its batch.
   bool batch_invariant = false;
   /// Where the experts run; by default, where their weights are.
@@ -52,18 +62,21 @@ namespace ops {
 class ExpertsKernel;
 }
 
-/// E gated feed-forward networks, down(activation(gate x, up x)). It is immutable: copies share the
+/// E feed-forward networks, down(activation(gate x, up x)). It is immutable: copies share the
 /// packed weights, and any number of threads and streams may call it at once.
 class EXPERTILE_API Experts {
  public:
-  /// `gate` and `up` are [E, I, H] and `down` is [E, H, I]. Packs its own copy of the weights, and
-  /// compiles every kernel that a call can need.
+  /// Packs its own copy of the weights, and compiles every kernel that a call can need.
+  explicit Experts(const ExpertWeights& weights, const ExpertsOptions& options = {});
+  /// SwiGLU experts with no biases.
   Experts(const Projection& gate, const Projection& up, const Projection& down,
-          const ExpertsOptions& options = {});
+          const ExpertsOptions& options = {})
+      : Experts(ExpertWeights{gate, up, down}, options) {}
 
   int count() const;
   std::int64_t hidden_size() const;
   std::int64_t intermediate_size() const;
+  const Activation& activation() const;
   Device device() const;
   /// The memory that the packed weights take.
   std::size_t weight_bytes() const;

@@ -14,12 +14,6 @@
 
 namespace expertile {
 
-struct ExpertWeights {
-  Projection gate;
-  Projection up;
-  Projection down;
-};
-
 /// Everything that defines a layer, before it is packed for a device.
 struct LayerWeights {
   Tensor router_weight;
@@ -27,6 +21,7 @@ struct LayerWeights {
   Routing routing;
   ExpertWeights experts;
   std::optional<ExpertWeights> shared;
+  RouterExtras router_extras{};
 };
 
 /// Where a layer reports its routing. All are contiguous, on the layer's device.
@@ -46,11 +41,12 @@ class Router;
 /// A whole layer: router, routed experts and shared expert. Immutable and shareable, as `Experts`.
 class EXPERTILE_API MoE {
  public:
-  /// `router_weight` is [E, H] and `router_bias` [E]; both are copied to the experts' device, once
-  /// ready on `stream`. `shared` holds one expert, of any width and format.
+  /// `router_weight` is [E, H] and `router_bias` [E]; they and the extras are copied to the
+  /// experts' device, once ready on `stream`. `shared` holds one expert, of any width and format.
   MoE(const Tensor& router_weight, const Routing& routing, const Experts& experts,
       const std::optional<Experts>& shared = {}, const std::optional<Tensor>& router_bias = {},
-      Stream stream = {});
+      const RouterExtras& router_extras = {}, Stream stream = {});
+  /// With fp8 activations, a shared expert that is not NVFP4 runs exactly.
   explicit MoE(const LayerWeights& weights, const ExpertsOptions& options = {});
 
   /// Layer `layer` of the Hugging Face checkpoint in `folder`; by default, its first MoE layer.
@@ -62,26 +58,33 @@ class EXPERTILE_API MoE {
   const Experts& experts() const { return experts_; }
   const std::optional<Experts>& shared() const { return shared_; }
   Device device() const { return experts_.device(); }
+  /// Whether it has an expert table.
+  bool needs_token_ids() const { return needs_token_ids_; }
 
   /// Enough workspace for any call with up to `tokens` tokens.
   std::size_t workspace_size(std::int64_t tokens) const;
 
-  /// `x` is [..., H]; `y` is contiguous, with the shape and type of `x`.
-  void operator()(const Tensor& x, const Tensor& y, Workspace workspace, Stream stream = {}) const;
+  /// `x` is [..., H]; `y` is contiguous, with the shape and type of `x`. `token_ids`, int32 or
+  /// int64 with one for each token, are read only by a layer that needs them. One that is not in
+  /// its table makes that token's result NaN.
+  void operator()(const Tensor& x, const Tensor& y, Workspace workspace, Stream stream = {},
+                  const std::optional<Tensor>& token_ids = {}) const;
   void operator()(const Tensor& x, const Tensor& y, const Aux& aux, Workspace workspace,
-                  Stream stream = {}) const;
+                  Stream stream = {}, const std::optional<Tensor>& token_ids = {}) const;
 
  private:
   struct Parts;
   explicit MoE(Parts parts);
 
-  void run(const Tensor& x, const Tensor& y, const Aux* aux, Workspace workspace,
-           Stream stream) const;
+  void run(const Tensor& x, const Tensor& y, const Aux* aux, Workspace workspace, Stream stream,
+           const std::optional<Tensor>& token_ids) const;
 
   Routing routing_;
   Experts experts_;
   std::optional<Experts> shared_;
   std::shared_ptr<const ops::Router> router_;
+  bool gates_shared_;
+  bool needs_token_ids_;
 };
 
 }  // namespace expertile

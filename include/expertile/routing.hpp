@@ -6,14 +6,13 @@
 
 #include "expertile/device.hpp"
 #include "expertile/export.hpp"
+#include "expertile/score.hpp"
 #include "expertile/tensor.hpp"
 
 namespace expertile {
 
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
-
-enum class Score : std::uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 /// What ranks a group of experts: the sum of its two best biased scores, or the best.
 enum class GroupRank : std::uint8_t { kTop2, kMax };
@@ -23,9 +22,6 @@ enum class Precision : std::uint8_t {
   kInput,  ///< Rounds logits and scores to the input's type, as a plain PyTorch model does.
 };
 
-/// From "softmax", "sigmoid" or "sqrt_softplus".
-EXPERTILE_API Score parse_score(std::string_view text);
-EXPERTILE_API std::string_view name_of(Score score);
 /// From "top2" or "max".
 EXPERTILE_API GroupRank parse_group_rank(std::string_view text);
 EXPERTILE_API std::string_view name_of(GroupRank rank);
@@ -47,6 +43,18 @@ struct EXPERTILE_API Routing {
   /// Throws unless the fields agree with each other.
   void validate() const;
   bool operator==(const Routing&) const = default;
+};
+
+/// What the routers of some layers have besides. All but the table are float16, bfloat16 or
+/// float32.
+struct RouterExtras {
+  std::optional<Tensor> logit_bias{};     ///< [E], added to the logits.
+  std::optional<Tensor> expert_scales{};  ///< [E], which multiply the weights, last.
+  /// [H]: the shared expert's result is multiplied by sigmoid(shared_gate . x).
+  std::optional<Tensor> shared_gate{};
+  /// [V, top_k], int32 or int64: the experts of each token id, in place of the router's choice. The
+  /// router still weighs them.
+  std::optional<Tensor> expert_table{};
 };
 
 /// Chooses experts for `logits`, [T, E] of float16, bfloat16 or float32. Writes `ids` (int32) and

@@ -7,6 +7,7 @@ from expertile import _core
 from expertile._devices import Backend, backends, default_device
 from expertile._errors import CheckpointError, DeviceError
 from expertile._experts import Experts
+from expertile._functions import clamped_swiglu
 from expertile._grouped_gemm import PackedTensor, grouped_gemm, pack
 from expertile._moe import Aux, MoE
 from expertile._quantize import QuantizedTensor, quantize
@@ -27,6 +28,7 @@ __all__ = [
     "Routing",
     "TopK",
     "backends",
+    "clamped_swiglu",
     "default_device",
     "grouped_gemm",
     "pack",

@@ -3,7 +3,7 @@
 from expertile._core import Call, Tensor
 from expertile._frameworks import Array
 
-__all__ = ["Call", "finished_view"]
+__all__ = ["Call", "finished_view", "optional_view"]
 
 
 def finished_view(operation: str, name: str, array: Array) -> Tensor:
@@ -11,3 +11,7 @@ def finished_view(operation: str, name: str, array: Array) -> Tensor:
     call = Call(operation, name, array)
     call.wait()
     return call.lead
+
+
+def optional_view(operation: str, name: str, array: Array | None) -> Tensor | None:
+    return None if array is None else finished_view(operation, name, array)

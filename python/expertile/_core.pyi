@@ -68,11 +68,15 @@ class GroupedGemm:
     def run(self, call: Call, /) -> None: ...
     def run_stack(self, call: Call, offsets: Tensor, /) -> None: ...
 
+class Score: ...
+
+def parse_score(name: str, /) -> Score: ...
+
 class Routing:
     def __init__(
         self,
         top_k: int,
-        score: str,
+        score: Score,
         renormalize: bool,
         scale: float,
         groups: int,
@@ -86,7 +90,14 @@ class Routing:
 def route(logits: _Array, routing: Routing, bias: _Array | None, /) -> tuple[_Array, _Array]: ...
 def topk(x: _Array, k: int, dim: int, largest: bool, sorted: bool, /) -> tuple[_Array, _Array]: ...
 
+class Activation:
+    name: str
+
+def parse_activation(name: str, /) -> Activation: ...
+def clamped_swiglu(limit: float, alpha: float, beta: float, /) -> Activation: ...
+
 class Experts:
+    activation: Activation
     count: int
     hidden_size: int
     intermediate_size: int
@@ -94,10 +105,14 @@ class Experts:
     device: str
     def __init__(
         self,
-        gate: _Projection,
+        gate: _Projection | None,
         up: _Projection,
         down: _Projection,
-        activation: str,
+        activation: Activation,
+        gate_bias: Tensor | None,
+        up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        weights_on_input: bool,
         batch_invariant: bool,
         device: str | None,
         activations: str,
@@ -105,7 +120,18 @@ class Experts:
     ) -> None: ...
     def run(self, x: _Array, ids: _Array, weights: _Array, /) -> _Array: ...
 
+class RouterExtras:
+    def __init__(
+        self,
+        logit_bias: Tensor | None,
+        expert_scales: Tensor | None,
+        shared_gate: Tensor | None,
+        expert_table: Tensor | None,
+        /,
+    ) -> None: ...
+
 class MoE:
+    needs_token_ids: bool
     routing: Routing
     experts: Experts
     shared: Experts | None
@@ -116,11 +142,12 @@ class MoE:
         experts: Experts,
         shared: Experts | None,
         router_bias: Tensor | None,
+        extras: RouterExtras,
         /,
     ) -> None: ...
     @staticmethod
     def from_checkpoint(
         folder: PathLike[str], layer: int | None, device: str, activations: str, /
     ) -> MoE: ...
-    def run(self, x: _Array, /) -> _Array: ...
-    def run_with_aux(self, x: _Array, /) -> tuple[_Array, ...]: ...
+    def run(self, x: _Array, token_ids: _Array | None, /) -> _Array: ...
+    def run_with_aux(self, x: _Array, token_ids: _Array | None, /) -> tuple[_Array, ...]: ...

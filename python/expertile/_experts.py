@@ -3,8 +3,10 @@ from typing import TypeAlias
 
 from expertile import _core
 from expertile._arguments import flag, instance
+from expertile._call import optional_view
 from expertile._devices import device_name
 from expertile._frameworks import Array
+from expertile._functions import TileFunction, activation_of
 from expertile._quantize import Weight, WeightView, finished_weight
 from expertile._tracing import Immutable, is_traced, operators
 
@@ -12,45 +14,60 @@ Projection: TypeAlias = Weight | Sequence[Weight]
 
 
 class Experts(Immutable):
-    """E gated feed-forward networks, down(activation(gate x, up x)).
+    """E feed-forward networks, down(activation(gate x, up x)).
 
     Building packs a private copy of the weights and compiles every kernel that a call can need.
     The result is immutable, and any number of threads and streams may call it at once.
 
     Args:
-        gate: [E, I, H], dense or a `QuantizedTensor`; or a list of E such matrices [I, H].
+        gate: [E, I, H], dense or a `QuantizedTensor`; or a list of E such matrices [I, H]. None if
+            the activation takes up alone.
         up: Like `gate`, and of the same type.
         down: [E, H, I], likewise.
-        activation: "swiglu", which is silu(gate) * up.
+        activation: "swiglu", "geglu", "geglu_tanh", "relu2" (with no gate), `clamped_swiglu(...)`,
+            or an elementwise function of (gate, up) or of (up) under `expertile.tile.jit`.
         batch_invariant: Makes the bits of a token's result independent of the rest of its batch.
         device: Where the experts run; by default, where their weights are.
         activations: "fp8" rounds tokens, activations and NVFP4 weights to e4m3, on a Hopper GPU.
             It is lossy, and faster for large batches.
+        gate_bias: [E, I], added to the gate's result.
+        up_bias: [E, I], likewise.
+        down_bias: [E, H], likewise, before the token's weight is applied.
+        weights_on_input: A token's weight scales the expert's input instead of its result.
 
     Attributes:
         count: E.
         hidden_size: H.
         intermediate_size: I.
+        activation: Its name.
         weight_bytes: The memory that the packed weights take.
         device: Such as "cuda:0".
     """
 
     def __init__(
         self,
-        gate: Projection,
+        gate: Projection | None,
         up: Projection,
         down: Projection,
-        activation: str = "swiglu",
+        activation: str | _core.Activation | TileFunction = "swiglu",
         batch_invariant: bool = False,
         *,
         device: object = None,
         activations: str = "exact",
+        gate_bias: Array | None = None,
+        up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        weights_on_input: bool = False,
     ) -> None:
         native = _core.Experts(
-            _projection("gate", gate),
+            None if gate is None else _projection("gate", gate),
             _projection("up", up),
             _projection("down", down),
-            instance("Experts", "activation", activation, str),
+            activation_of(activation),
+            optional_view("Experts", "gate_bias", gate_bias),
+            optional_view("Experts", "up_bias", up_bias),
+            optional_view("Experts", "down_bias", down_bias),
+            flag("Experts", "weights_on_input", weights_on_input),
             flag("Experts", "batch_invariant", batch_invariant),
             None if device is None else device_name(device),
             instance("Experts", "activations", activations, str),
@@ -63,6 +80,7 @@ class Experts(Immutable):
         self.count = native.count
         self.hidden_size = native.hidden_size
         self.intermediate_size = native.intermediate_size
+        self.activation = native.activation.name
         self.weight_bytes = native.weight_bytes
         self.device = native.device
 

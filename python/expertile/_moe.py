@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, overload
 
 from expertile import _core
 from expertile._arguments import instance, integer, wrong_type
-from expertile._call import finished_view
+from expertile._call import finished_view, optional_view
 from expertile._devices import default_device, device_name
 from expertile._experts import Experts
 from expertile._frameworks import Array
@@ -35,6 +35,11 @@ class MoE(Immutable):
         experts: The E routed experts.
         shared: One expert, of any width and format, that every token passes through.
         router_bias: [E], added to the scores that select the experts, but not to their weights.
+        logit_bias: [E], added to the logits.
+        expert_scales: [E], which multiply the weights.
+        shared_gate: [H]. The shared expert's result is multiplied by sigmoid(shared_gate . x).
+        expert_table: [V, k] of int32 or int64: the experts of each token id, in place of the
+            router's choice. Calls then need `token_ids`.
     """
 
     def __init__(
@@ -44,13 +49,24 @@ class MoE(Immutable):
         experts: Experts,
         shared: Experts | None = None,
         router_bias: Array | None = None,
+        *,
+        logit_bias: Array | None = None,
+        expert_scales: Array | None = None,
+        shared_gate: Array | None = None,
+        expert_table: Array | None = None,
     ) -> None:
         self._native = _core.MoE(
             finished_view("MoE", "router_weight", router_weight),
             instance("MoE", "routing", routing, Routing)._native,
             instance("MoE", "experts", experts, Experts)._native,
             None if shared is None else instance("MoE", "shared", shared, Experts)._native,
-            None if router_bias is None else finished_view("MoE", "router_bias", router_bias),
+            optional_view("MoE", "router_bias", router_bias),
+            _core.RouterExtras(
+                optional_view("MoE", "logit_bias", logit_bias),
+                optional_view("MoE", "expert_scales", expert_scales),
+                optional_view("MoE", "shared_gate", shared_gate),
+                optional_view("MoE", "expert_table", expert_table),
+            ),
         )
         self._routing = routing
         self._experts = experts
@@ -93,22 +109,34 @@ class MoE(Immutable):
         return moe
 
     @overload
-    def __call__(self, x: Array, return_aux: Literal[False] = False) -> Array: ...
+    def __call__(
+        self, x: Array, return_aux: Literal[False] = False, *, token_ids: Array | None = None
+    ) -> Array: ...
     @overload
-    def __call__(self, x: Array, return_aux: Literal[True]) -> tuple[Array, Aux]: ...
-    def __call__(self, x: Array, return_aux: bool = False) -> Array | tuple[Array, Aux]:
+    def __call__(
+        self, x: Array, return_aux: Literal[True], *, token_ids: Array | None = None
+    ) -> tuple[Array, Aux]: ...
+    def __call__(
+        self, x: Array, return_aux: bool = False, *, token_ids: Array | None = None
+    ) -> Array | tuple[Array, Aux]:
         """Runs the layer on `x`, [..., H] of float16 or bfloat16, or on the CPU float32.
 
-        Returns an array like `x`, and with `return_aux` an `Aux` as well.
+        Returns an array like `x`, and with `return_aux` an `Aux` as well. `token_ids`, int32 or
+        int64 with one for each token, are read only if the layer `needs_token_ids`. One that is not
+        in its table makes that token's result NaN.
         """
         traced = is_traced(x)
         if not return_aux:
-            return operators().moe(x, self._handle) if traced else self._native.run(x)
+            return (
+                operators().moe(x, self._handle, token_ids)
+                if traced
+                else self._native.run(x, token_ids)
+            )
         if traced:
             sizes = (self._routing.top_k, self._experts.count)
-            y, *aux = operators().moe_with_aux(x, *sizes, self._handle)
+            y, *aux = operators().moe_with_aux(x, *sizes, self._handle, token_ids)
         else:
-            y, *aux = self._native.run_with_aux(x)
+            y, *aux = self._native.run_with_aux(x, token_ids)
         return y, Aux(*aux)
 
     @property
@@ -122,6 +150,11 @@ class MoE(Immutable):
     @property
     def shared(self) -> Experts | None:
         return self._shared
+
+    @property
+    def needs_token_ids(self) -> bool:
+        """Whether it has an expert table."""
+        return self._native.needs_token_ids
 
     @property
     def hidden_size(self) -> int:

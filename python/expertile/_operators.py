@@ -84,7 +84,7 @@ def _empty_tokens(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _empty_with_aux(x: Tensor, top_k: int, count: int, layer: int) -> tuple[Tensor, ...]:
+def _empty_with_aux(x: Tensor, top_k: int, count: int, *_: object) -> tuple[Tensor, ...]:
     loads, loss = x.new_empty(count, dtype=torch.int64), x.new_empty((), dtype=torch.float32)
     return _empty_tokens(x), *_empty_choices(x, top_k), loads, loss
 
@@ -105,15 +105,15 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, layer: int) -> Tensor:
 
 
 @_operator(_empty_tokens)
-def moe(x: Tensor, layer: int) -> Tensor:
-    return object_of(layer)._native.run(x)
+def moe(x: Tensor, layer: int, token_ids: Tensor | None = None) -> Tensor:
+    return object_of(layer)._native.run(x, token_ids)
 
 
 @_operator(_empty_with_aux)
 def moe_with_aux(
-    x: Tensor, top_k: int, count: int, layer: int
+    x: Tensor, top_k: int, count: int, layer: int, token_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return object_of(layer)._native.run_with_aux(x)  # type: ignore[no-any-return]
+    return object_of(layer)._native.run_with_aux(x, token_ids)  # type: ignore[no-any-return]
 
 
 def _empty_products(

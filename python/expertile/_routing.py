@@ -4,6 +4,7 @@ from functools import cached_property
 from expertile import _core
 from expertile._arguments import flag, instance, integer, number
 from expertile._frameworks import Array
+from expertile._functions import TileFunction, score_of
 from expertile._tracing import Immutable, is_traced, operators
 
 
@@ -13,7 +14,8 @@ class Routing(Immutable):
 
     Attributes:
         top_k: The number of experts that each token gets, at most 32.
-        score: "softmax", "sigmoid" or "sqrt_softplus".
+        score: "softmax", "sigmoid", "sqrt_softplus", or a function of one token's logits under
+            `expertile.tile.jit`, which may reduce them.
         renormalize: Divides the chosen scores by their sum.
         scale: Multiplies the weights, last.
         groups: The experts form this many equal, consecutive groups...
@@ -24,7 +26,7 @@ class Routing(Immutable):
     """
 
     top_k: int = 8
-    score: str = "softmax"
+    score: str | TileFunction = "softmax"
     renormalize: bool = False
     scale: float = 1.0
     groups: int = 1
@@ -42,7 +44,7 @@ class Routing(Immutable):
     def _native(self) -> _core.Routing:
         return _core.Routing(
             integer("Routing", "top_k", self.top_k),
-            instance("Routing", "score", self.score, str),
+            score_of(self.score),
             flag("Routing", "renormalize", self.renormalize),
             number("Routing", "scale", self.scale),
             integer("Routing", "groups", self.groups),

@@ -1,12 +1,15 @@
 #include "expertile/experts.hpp"
 
 #include <algorithm>
+#include <array>
+#include <span>
 
 #include "api/backend.hpp"
 #include "api/batches.hpp"
 #include "api/matrices.hpp"
 #include "base/check.hpp"
 #include "ops/argument.hpp"
+#include "ops/floats.hpp"
 
 namespace expertile {
 namespace {
@@ -25,21 +28,44 @@ struct Staging {
         weights(arena.take<float>(tokens * top_k)) {}
 };
 
+/// [E, parts, rows], with zeros for a part that has no bias.
+std::vector<float> joined_biases(std::span<const std::optional<Tensor>> parts, int experts,
+                                 std::int64_t rows, Stream stream) {
+  std::vector<float> joined;
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    const std::optional<Tensor>& bias = parts[part];
+    if (!bias) continue;
+    joined.resize(experts * parts.size() * rows);
+    const std::vector<float> values = ops::floats_of(*bias, stream);
+    for (int expert = 0; expert < experts; ++expert) {
+      std::copy_n(&values[expert * rows], rows, &joined[(expert * parts.size() + part) * rows]);
+    }
+  }
+  return joined;
+}
+
 }  // namespace
 
-Experts::Experts(const Projection& gate, const Projection& up, const Projection& down,
-                 const ExpertsOptions& options) {
-  const ops::ExpertsSpec spec = ops::describe_experts(gate, up, down, options);
+Experts::Experts(const ExpertWeights& weights, const ExpertsOptions& options) {
+  const ops::ExpertsSpec spec = ops::describe_experts(weights, options);
   const ops::Backend& backend = api::backend_of(spec.device);
-  const ops::ExpertMatrices matrices{api::split("gate", gate, spec.device, options.stream),
-                                     api::split("up", up, spec.device, options.stream),
-                                     api::split("down", down, spec.device, options.stream)};
-  kernel_ = backend.build_experts(spec, matrices, options.stream);
+  const Stream stream = options.stream;
+  const std::array input_biases{weights.biases.gate, weights.biases.up};
+  const ops::ExpertMatrices matrices{
+      weights.gate ? api::split("gate", *weights.gate, spec.device, stream)
+                   : std::vector<ops::Matrix>(),
+      api::split("up", weights.up, spec.device, stream),
+      api::split("down", weights.down, spec.device, stream),
+      joined_biases(std::span(input_biases).last(spec.input_matrices()), spec.experts,
+                    spec.intermediate, stream),
+      joined_biases({&weights.biases.down, 1}, spec.experts, spec.hidden, stream)};
+  kernel_ = backend.build_experts(spec, matrices, stream);
 }
 
 int Experts::count() const { return kernel_->spec().experts; }
 std::int64_t Experts::hidden_size() const { return kernel_->spec().hidden; }
 std::int64_t Experts::intermediate_size() const { return kernel_->spec().intermediate; }
+const Activation& Experts::activation() const { return kernel_->spec().activation; }
 Device Experts::device() const { return kernel_->spec().device; }
 std::size_t Experts::weight_bytes() const { return kernel_->weight_bytes(); }
 

@@ -48,6 +48,9 @@ struct Kernel::State {
 
   explicit State(Program traced) : program(std::move(traced)) {
     for (const Id id : program.body.arguments) parameters.push_back(program.types[id]);
+    for (const Type& type : parameters)
+      check(type.shape.rank() == 0, "a parameter cannot be a tile");
+    check(program.body.results.empty(), "a kernel has no results");
     facts = infer_facts(program, std::vector(parameters.size(), Pattern::kAny));
   }
 

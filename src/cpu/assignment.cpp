@@ -40,9 +40,9 @@ void Assignment::sort(const ops::ExpertsCall& call) {
   });
 }
 
-void Assignment::assign_all(int tokens) {
+void Assignment::assign_all(int tokens, const float* weights) {
   std::iota(tokens_, tokens_ + tokens, 0);
-  std::fill_n(weights_, tokens, 1.0F);
+  for (int i = 0; i < tokens; ++i) weights_[i] = weights == nullptr ? 1 : weights[i];
   add_groups(0, 0, tokens);
 }
 

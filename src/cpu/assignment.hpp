@@ -22,8 +22,8 @@ class Assignment {
 
   /// Within an expert, rows keep the order of `call.ids`.
   void sort(const ops::ExpertsCall& call);
-  /// Sends every token to expert 0, with weight 1.
-  void assign_all(int tokens);
+  /// Sends every token to expert 0, with its weight, or with 1 if those are null.
+  void assign_all(int tokens, const float* weights);
 
   std::span<const Group> groups() const { return {groups_, group_count_}; }
   std::span<const std::int32_t> tokens(const Group& group) const {

@@ -15,6 +15,7 @@
 
 #include "base/check.hpp"
 #include "cpu/assignment.hpp"
+#include "cpu/evaluator.hpp"
 #include "cpu/operand.hpp"
 
 namespace expertile::cpu {
@@ -27,11 +28,48 @@ Runs runs_of(std::int64_t panels, std::int64_t copies) {
   return {panels, std::min(panels, ceil_div(kTasksPerThread * omp_get_num_threads(), copies))};
 }
 
+/// One projection's biases, in the order of its panels' rows.
+class Biases {
+ public:
+  Biases(std::span<const float> biases, int experts, int parts, int lanes, const Panels& panels)
+      : panel_rows_(kPanelStrips * lanes),
+        panels_(panels.count()),
+        values_(ops::deal_biases(biases, experts, parts, lanes, panels_ * panel_rows_)) {}
+
+  /// Null if there are none.
+  const float* of(int expert, std::int64_t panel, int first_row = 0) const {
+    return values_.empty() ? nullptr
+                           : &values_[(expert * panels_ + panel) * panel_rows_ + first_row];
+  }
+
+ private:
+  int panel_rows_;
+  std::int64_t panels_;
+  std::vector<float> values_;
+};
+
 struct PackedExperts {
+  PackedExperts(const ops::ExpertsSpec& spec, const ops::ExpertMatrices& matrices,
+                const Kernels& kernels)
+      : spec(spec),
+        kernels(kernels),
+        activation(spec.activation.formula(), kernels),
+        inputs(spec.input_matrices()),
+        gate_up(inputs == 2 ? Panels(spec.gate_up, kernels.lanes(),
+                                     {{"gate", matrices.gate}, {"up", matrices.up}})
+                            : Panels(spec.gate_up, kernels.lanes(), {{"up", matrices.up}})),
+        down(spec.down, kernels.lanes(), {{"down", matrices.down}}),
+        gate_up_biases(matrices.gate_up_biases, spec.experts, inputs, kernels.lanes(), gate_up),
+        down_biases(matrices.down_biases, spec.experts, 1, kernels.lanes(), down) {}
+
   ops::ExpertsSpec spec;
   const Kernels& kernels;
+  Evaluator activation;
+  int inputs;  ///< Of the activation: the strips of a panel that make one strip of channels.
   Panels gate_up;
   Panels down;
+  Biases gate_up_biases;
+  Biases down_biases;
 };
 
 /// One batch on its way through the routed experts, or through the shared one.
@@ -72,8 +110,10 @@ class Pass {
       for (std::int64_t panel = begin; panel < end; ++panel) {
         activations_.multiply(
             group.expert, panel, group.rows, [&](int i) { return group.first_row + i; }, sums);
-        experts_.kernels.accumulate(sums, experts_.down.global_scale(group.expert, 0),
-                                    assignment_.tokens(group), assignment_.weights(group),
+        const Finish how{experts_.down.global_scale(group.expert, 0),
+                         experts_.down_biases.of(group.expert, panel),
+                         experts_.spec.weights_on_input ? nullptr : assignment_.weights(group)};
+        experts_.kernels.accumulate(sums, how, assignment_.tokens(group),
                                     totals + panel * totals_stride);
       }
     }
@@ -85,11 +125,39 @@ class Pass {
     Sums sums;
     for (std::int64_t panel = begin; panel < end; ++panel) {
       tokens_.multiply(group.expert, panel, group.rows, [&](int i) { return tokens[i]; }, sums);
-      experts_.kernels.activate(experts_.spec.activation, sums, group.rows,
-                                experts_.gate_up.global_scale(group.expert, 0),
-                                experts_.gate_up.global_scale(group.expert, 1),
-                                activations_.at(group.first_row, panel * experts_.kernels.lanes()),
-                                activations_.stride(), activations_.type());
+      for (int strip = 0; strip < kPanelStrips; strip += experts_.inputs) {
+        activate_strip(group, panel, strip, sums);
+      }
+    }
+  }
+
+  /// Stores the channels that start at one strip of a panel's sums.
+  void activate_strip(const Assignment::Group& group, std::int64_t panel, int first_strip,
+                      const Sums& sums) const {
+    constexpr int kRowsAtOnce = 32;  // So that the evaluator's values stay in the nearest cache.
+    const Kernels& kernels = experts_.kernels;
+    const int lanes = kernels.lanes();
+    const std::int64_t column = (panel * kPanelStrips + first_strip) / experts_.inputs * lanes;
+    if (column >= activations_.columns()) return;
+    // An activation may make NaN of the padding, which the next product reads.
+    const auto width = std::clamp<std::int64_t>(experts_.spec.intermediate - column, 0, lanes);
+
+    alignas(Sums) float values[kPanelStrips][kRowsAtOnce * kMaxLanes];
+    for (int row = 0; row < group.rows; row += kRowsAtOnce) {
+      const int rows = std::min(kRowsAtOnce, group.rows - row);
+      for (int input = 0; input < experts_.inputs; ++input) {
+        const int strip = first_strip + input;
+        const Finish how{
+            experts_.gate_up.global_scale(group.expert, strip),
+            experts_.gate_up_biases.of(group.expert, panel, strip * lanes),
+            experts_.spec.weights_on_input ? assignment_.weights(group) + row : nullptr};
+        kernels.finish(sums.values + (row * kPanelStrips + strip) * lanes, rows, how,
+                       values[input]);
+      }
+      experts_.activation({values[0], values[1]}, values[0], rows * lanes);
+      kernels.scatter(values[0], rows, static_cast<int>(width),
+                      activations_.at(group.first_row + row, column), activations_.stride(),
+                      activations_.type());
     }
   }
 
@@ -123,7 +191,7 @@ class Batch {
     routed_.assignment().sort(call_);
     routed_.load(call_);
     if (shared_) {
-      shared_->assignment().assign_all(static_cast<int>(call_.tokens));
+      shared_->assignment().assign_all(static_cast<int>(call_.tokens), call_.shared_weights);
       shared_->load(call_);
     }
 #pragma omp parallel
@@ -170,11 +238,7 @@ class CpuExperts final : public ops::ExpertsKernel {
  public:
   CpuExperts(const ops::ExpertsSpec& spec, const ops::ExpertMatrices& matrices,
              const Kernels& kernels)
-      : ExpertsKernel(spec),
-        packed_{
-            spec, kernels,
-            Panels(spec.gate_up, kernels.lanes(), {{"gate", matrices.gate}, {"up", matrices.up}}),
-            Panels(spec.down, kernels.lanes(), {{"down", matrices.down}})} {}
+      : ExpertsKernel(spec), packed_(spec, matrices, kernels) {}
 
   std::size_t weight_bytes() const override {
     return packed_.gate_up.bytes() + packed_.down.bytes();

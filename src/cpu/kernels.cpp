@@ -5,28 +5,20 @@
 
 #include "cpu/elements.hpp"
 #include "cpu/simd/targets.hpp"
+#include "tile/functions.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
 // The headers below must follow foreach_target.h.
-#include <hwy/contrib/math/math-inl.h>
-
 #include "cpu/simd/amx-inl.hpp"
 #include "cpu/simd/formats-inl.hpp"
+#include "cpu/simd/functions-inl.hpp"
 #include "cpu/simd/multiply-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertile::cpu::HWY_NAMESPACE {
 namespace {
-
-struct Swiglu {
-  static HWY_INLINE Floats of(Floats gate, Floats up) {
-    // Exp is defined up to 104, by when it has long overflowed.
-    const Floats falling = hn::Exp(kFloats, hn::Min(hn::Neg(gate), hn::Set(kFloats, 100)));
-    return hn::Mul(hn::Div(gate, hn::Add(hn::Set(kFloats, 1), falling)), up);
-  }
-};
 
 template <class To, class From>
 HWY_INLINE void convert_elements(To* HWY_RESTRICT to, const From* HWY_RESTRICT from,
@@ -61,16 +53,23 @@ void widen_blocks(const std::byte* HWY_RESTRICT block, std::int64_t blocks, floa
   }
 }
 
-template <class Function, class Operand>
-void activate_rows(const float* sums, int count, float gate_scale, float up_scale, std::byte* to,
-                   std::int64_t stride) {
-  for (int row = 0; row < count; ++row, sums += kPanelStrips * kLanes, to += stride) {
-    const Floats gate = hn::Mul(hn::Load(kFloats, sums), hn::Set(kFloats, gate_scale));
-    const Floats up = hn::Mul(hn::Load(kFloats, sums + kLanes), hn::Set(kFloats, up_scale));
-    float activations[kLanes];
-    hn::StoreU(Function::of(gate, up), kFloats, activations);
-    convert_elements(reinterpret_cast<Operand*>(to), activations, kLanes);
+template <class Operand>
+void scatter_rows(const float* from, int count, int width, std::byte* to, std::int64_t stride) {
+  for (int row = 0; row < count; ++row, from += kLanes, to += stride) {
+    float values[kLanes];
+    hn::StoreU(hn::IfThenElseZero(hn::FirstN(kFloats, width), hn::Load(kFloats, from)), kFloats,
+               values);
+    convert_elements(reinterpret_cast<Operand*>(to), values, kLanes);
   }
+}
+
+HWY_INLINE Floats biases_of(const Finish& how, int strip) {
+  return how.biases == nullptr ? hn::Zero(kFloats)
+                               : hn::LoadU(kFloats, how.biases + strip * kLanes);
+}
+
+HWY_INLINE Floats weight_of(const Finish& how, std::size_t row) {
+  return hn::Set(kFloats, how.weights == nullptr ? 1 : how.weights[row]);
 }
 
 class TargetKernels final : public Kernels {
@@ -123,28 +122,42 @@ class TargetKernels final : public Kernels {
     });
   }
 
-  void activate(Activation activation, const Sums& sums, int count, float gate_scale,
-                float up_scale, std::byte* to, std::int64_t stride, DType operand) const override {
-    const auto apply = [&]<class Function>(Function /*function*/) {
-      (operand == DType::kBFloat16
-           ? activate_rows<Function, BFloat16>
-           : activate_rows<Function, float>)(sums.values, count, gate_scale, up_scale, to, stride);
-    };
-    switch (activation) {
-      case Activation::kSwiglu:
-        return apply(Swiglu{});
+  VectorFunction find(const tile::Function& function) const override {
+    if (function.parameters.back() != tile::kFloat32) return nullptr;
+    for (const auto& [name, vectorised] : functions::kAll) {
+      if (name == function.name) return vectorised;
+    }
+    return nullptr;
+  }
+
+  void finish(const float* strip, int count, const Finish& how, float* to) const override {
+    const Floats scale = hn::Set(kFloats, how.scale);
+    const Floats biases = biases_of(how, 0);
+    for (int row = 0; row < count; ++row, strip += kPanelStrips * kLanes, to += kLanes) {
+      const Floats sums = hn::Mul(hn::Load(kFloats, strip), scale);
+      hn::Store(hn::MulAdd(sums, weight_of(how, row), biases), kFloats, to);
     }
   }
 
-  void accumulate(const Sums& sums, float scale, std::span<const std::int32_t> tokens,
-                  const float* weights, float* totals) const override {
-    for (std::size_t i = 0; i < tokens.size() * kPanelStrips; ++i) {
-      const std::size_t row = i / kPanelStrips;
-      float* const total = totals + (tokens[row] * kPanelStrips + i % kPanelStrips) * kLanes;
-      const Floats result =
-          hn::Mul(hn::Load(kFloats, sums.values + i * kLanes), hn::Set(kFloats, scale));
-      hn::Store(hn::MulAdd(result, hn::Set(kFloats, weights[row]), hn::Load(kFloats, total)),
-                kFloats, total);
+  void scatter(const float* from, int count, int width, std::byte* to, std::int64_t stride,
+               DType operand) const override {
+    (operand == DType::kBFloat16 ? scatter_rows<BFloat16> : scatter_rows<float>)(from, count, width,
+                                                                                 to, stride);
+  }
+
+  void accumulate(const Sums& sums, const Finish& how, std::span<const std::int32_t> tokens,
+                  float* totals) const override {
+    const Floats scale = hn::Set(kFloats, how.scale);
+    const Floats biases[kPanelStrips]{biases_of(how, 0), biases_of(how, 1)};
+    for (std::size_t row = 0; row < tokens.size(); ++row) {
+      const Floats weight = weight_of(how, row);
+      for (int strip = 0; strip < kPanelStrips; ++strip) {
+        float* const total = totals + (tokens[row] * kPanelStrips + strip) * kLanes;
+        const Floats sum = hn::Load(kFloats, sums.values + (row * kPanelStrips + strip) * kLanes);
+        hn::Store(
+            hn::MulAdd(hn::MulAdd(sum, scale, biases[strip]), weight, hn::Load(kFloats, total)),
+            kFloats, total);
+      }
     }
   }
 };

@@ -9,6 +9,10 @@
 #include "cpu/layout.hpp"
 #include "expertile/tensor.hpp"
 
+namespace expertile::tile {
+struct Function;
+}
+
 namespace expertile::cpu {
 
 /// The most tokens that meet a panel at once.
@@ -18,6 +22,16 @@ inline constexpr int kMaxGroupRows = 96;
 struct alignas(64) Sums {
   float values[kMaxGroupRows * kPanelStrips * kMaxLanes];
 };
+
+/// What is left to apply to a panel's sums.
+struct Finish {
+  float scale;
+  const float* biases;   ///< One for each lane, or null.
+  const float* weights;  ///< One for each row, or null.
+};
+
+/// Elementwise, over `count` words, a multiple of kMaxLanes, of arrays that are aligned to as many.
+using VectorFunction = void (*)(const float* const* arguments, float* results, int count);
 
 class Kernels {
  public:
@@ -41,14 +55,21 @@ class Kernels {
   virtual void widen(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
                      float* to) const = 0;
 
-  /// Writes one strip of activations at `to + i * stride` for each of `count` rows of `sums`.
-  virtual void activate(Activation activation, const Sums& sums, int count, float gate_scale,
-                        float up_scale, std::byte* to, std::int64_t stride,
-                        DType operand) const = 0;
+  /// Null unless this row of the tile language's table has a vector form.
+  virtual VectorFunction find(const tile::Function& function) const = 0;
 
-  /// Adds `weights[i] * (scale * row i of sums)` to row `tokens[i]` of `totals`, which is as wide.
-  virtual void accumulate(const Sums& sums, float scale, std::span<const std::int32_t> tokens,
-                          const float* weights, float* totals) const = 0;
+  /// Writes `weights[i] * (scale * sums) + biases` for one strip of `count` rows, one after
+  /// another. `strip` is where the first starts.
+  virtual void finish(const float* strip, int count, const Finish& how, float* to) const = 0;
+
+  /// Writes `count` vectors as `operand`, `stride` bytes apart, with zeros from lane `width` on.
+  virtual void scatter(const float* from, int count, int width, std::byte* to, std::int64_t stride,
+                       DType operand) const = 0;
+
+  /// Adds `weights[i] * (scale * row i of sums + biases)` to row `tokens[i]` of `totals`, which is
+  /// as wide. `how` has the biases of both strips.
+  virtual void accumulate(const Sums& sums, const Finish& how, std::span<const std::int32_t> tokens,
+                          float* totals) const = 0;
 
  protected:
   ~Kernels() = default;

@@ -33,6 +33,7 @@ class Operand {
         data_(arena.take(rows * stride_)) {}
 
   DType type() const { return type_; }
+  std::int64_t columns() const { return panels_.blocks() * kBlockColumns; }
   std::int64_t stride() const { return stride_; }
   std::byte* at(std::int64_t row, std::int64_t column = 0) const {
     return data_ + row * stride_ + column * element_bytes_;
@@ -59,8 +60,6 @@ class Operand {
   }
 
  private:
-  std::int64_t columns() const { return panels_.blocks() * kBlockColumns; }
-
   const Kernels& kernels_;
   const Panels& panels_;
   DType type_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <numeric>
 
 #include "cpu/elements.hpp"
@@ -16,79 +17,99 @@ void bring_best_forward(std::span<std::uint64_t> ranks, int count) {
   std::ranges::partial_sort(ranks, ranks.begin() + count, std::greater());
 }
 
-template <class S, class R>
-void score(std::span<const float> logits, std::span<float> scores) {
-  const float shift = S::kSumsToOne ? std::ranges::max(logits) : 0;
-  std::ranges::transform(logits, scores.begin(), [&](float logit) { return S::of(logit - shift); });
-  const float sum = S::kSumsToOne ? std::reduce(scores.begin(), scores.end()) : 1;
-  for (float& value : scores) value = round_to<R>(value / sum);
-}
-
-/// Scales a set of scores to sum to one. `shares` may be `logits` or `scores`.
-template <class S>
-void normalize(std::span<const float> scores, std::span<const float> logits,
-               std::span<float> shares) {
-  const float score_sum = std::reduce(scores.begin(), scores.end());
-  const float best_logit = std::ranges::max(logits);
-  for (std::size_t i = 0; i < shares.size(); ++i) {
-    shares[i] = share_of<S>(scores[i], logits[i], score_sum, best_logit);
-  }
-  const float sum = std::reduce(shares.begin(), shares.end());
-  for (float& share : shares) share /= sum;
+void round_all(std::span<float> values, DType dtype) {
+  with_float_type(dtype, [&]<class R>(R /*type*/) {
+    for (float& value : values) value = round_to<R>(value);
+  });
 }
 
 }  // namespace
 
 Selector::Selector(int experts, const Routing& routing, const std::optional<Tensor>& bias)
-    : experts_(experts), routing_(routing), has_bias_(bias.has_value()) {
+    : experts_(experts),
+      routing_(routing),
+      score_(Evaluator::of(routing.score.formula(experts), best_kernels())),
+      has_bias_(bias.has_value()) {
   for (int expert = 0; bias && expert < experts; ++expert) {
     bias_[expert] = float_at(bias->data(), bias->dtype(), expert * bias->strides()[0]);
   }
 }
 
-void Selector::operator()(float* row, DType dtype, std::int32_t* ids, float* weights) const {
-  const std::span logits(row, experts_);
-  const DType precision = routing_.precision == Precision::kInput ? dtype : DType::kFloat32;
-  with_float_type(precision, [&]<class R>(R /*type*/) {
-    switch (routing_.score) {
-      case Score::kSoftmax:
-        return select<Softmax, R>(logits, ids, weights);
-      case Score::kSigmoid:
-        return select<Sigmoid, R>(logits, ids, weights);
-      case Score::kSqrtSoftplus:
-        return select<SqrtSoftplus, R>(logits, ids, weights);
-    }
-  });
+Selector::Selector(const ops::SelectorSpec& spec) : Selector(spec.experts, spec.routing, {}) {
+  has_bias_ = !spec.bias.empty();
+  std::ranges::copy(spec.bias, bias_.begin());
+  logit_bias_ = spec.logit_bias;
+  expert_scales_ = spec.expert_scales;
+  expert_table_ = spec.expert_table;
 }
 
-template <class S, class R>
-void Selector::select(std::span<float> logits, std::int32_t* ids, float* weights) const {
+void Selector::operator()(float* row, DType dtype, std::int32_t* ids, float* weights,
+                          std::int64_t token_id) const {
+  const DType precision = routing_.precision == Precision::kInput ? dtype : DType::kFloat32;
   std::array<float, kMaxExperts> score_buffer;
-  std::array<std::uint64_t, kMaxExperts> rank_buffer;
+  const std::span logits(row, experts_);
   const std::span scores = std::span(score_buffer).first(experts_);
-  const std::span ranks = std::span(rank_buffer).first(experts_);
+  std::ranges::transform(logits, logit_bias_, row, std::plus());
+  round_all(logits, precision);
+  score_({row}, scores.data(), experts_);
+  round_all(scores, precision);
 
-  for (float& logit : logits) logit = round_to<R>(logit);
-  score<S, R>(logits, scores);
-  const bool by_logit = !has_bias_ && kIsSame<R, float>;
+  float scale = routing_.scale;
+  if (expert_table_.empty()) {
+    choose(logits, scores, precision == DType::kFloat32, ids);
+  } else {
+    scale *= look_up(token_id, ids);
+  }
+
+  std::array<float, kMaxTopK> chosen_logits;
+  const std::span chosen(weights, routing_.top_k);
+  for (int slot = 0; slot < routing_.top_k; ++slot) {
+    chosen[slot] = scores[ids[slot]];
+    chosen_logits[slot] = logits[ids[slot]];
+  }
+  if (routing_.renormalize)
+    normalize(chosen, std::span(chosen_logits).first(chosen.size()), chosen);
+  for (int slot = 0; slot < routing_.top_k; ++slot) {
+    chosen[slot] = chosen[slot] * scale * (expert_scales_.empty() ? 1 : expert_scales_[ids[slot]]);
+  }
+  normalize(scores, logits, logits);
+}
+
+void Selector::choose(std::span<const float> logits, std::span<const float> scores, bool exact,
+                      std::int32_t* ids) const {
+  std::array<std::uint64_t, kMaxExperts> buffer;
+  const std::span ranks = std::span(buffer).first(experts_);
+  const bool by_logit = ops::tail_rate(routing_.score) > 0 && !has_bias_ && exact;
   for (int expert = 0; expert < experts_; ++expert) {
     const float merit = by_logit ? logits[expert] : scores[expert] + bias_[expert];
     ranks[expert] = rank_of(order_key(merit), expert);
   }
   if (routing_.top_groups < routing_.groups) drop_groups(scores, ranks);
   bring_best_forward(ranks, routing_.top_k);
-
-  std::array<float, kMaxTopK> chosen_logits;
-  const std::span chosen(weights, routing_.top_k);
   for (int slot = 0; slot < routing_.top_k; ++slot) {
     ids[slot] = static_cast<std::int32_t>(index_of(ranks[slot]));
-    chosen[slot] = scores[ids[slot]];
-    chosen_logits[slot] = logits[ids[slot]];
   }
-  if (routing_.renormalize)
-    normalize<S>(chosen, std::span(chosen_logits).first(chosen.size()), chosen);
-  for (float& weight : chosen) weight *= routing_.scale;
-  normalize<S>(scores, logits, logits);
+}
+
+float Selector::look_up(std::int64_t token_id, std::int32_t* ids) const {
+  const bool is_listed = token_id >= 0 && token_id < std::ssize(expert_table_) / routing_.top_k;
+  std::copy_n(&expert_table_[is_listed ? token_id * routing_.top_k : 0], routing_.top_k, ids);
+  return is_listed ? 1 : std::numeric_limits<float>::quiet_NaN();
+}
+
+void Selector::normalize(std::span<const float> scores, std::span<const float> logits,
+                         std::span<float> shares) const {
+  const float tail_rate = ops::tail_rate(routing_.score);
+  float sum = std::reduce(scores.begin(), scores.end());
+  if (tail_rate > 0 && sum < kVanishingScores) {
+    const float best_logit = std::ranges::max(logits);
+    for (std::size_t i = 0; i < shares.size(); ++i) {
+      shares[i] = share_of(tail_rate, scores[i], logits[i], sum, best_logit);
+    }
+    scores = shares;
+    sum = std::reduce(shares.begin(), shares.end());
+  }
+  for (std::size_t i = 0; i < shares.size(); ++i) shares[i] = scores[i] / safe_divisor(sum);
 }
 
 void Selector::drop_groups(std::span<const float> scores, std::span<std::uint64_t> ranks) const {

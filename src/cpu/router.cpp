@@ -5,6 +5,7 @@
 
 #include "cpu/operand.hpp"
 #include "cpu/route.hpp"
+#include "numeric/score.hpp"
 
 namespace expertile::cpu {
 namespace {
@@ -17,11 +18,11 @@ Panels pack(const Tensor& weight, int lanes) {
 class CpuRouter final : public ops::Router {
  public:
   explicit CpuRouter(const ops::RouterSpec& spec)
-      : experts_(static_cast<int>(spec.weight.shape()[0])),
+      : experts_(spec.selector.experts),
         hidden_(spec.weight.shape()[1]),
-        top_k_(spec.routing.top_k),
+        top_k_(spec.selector.routing.top_k),
         panels_(pack(spec.weight, kernels_.lanes())),
-        selector_(experts_, spec.routing, spec.bias) {}
+        selector_(spec.selector) {}
 
   void reserve(Arena& arena, std::int64_t tokens) const override {
     take_buffers(arena, DType::kFloat32, tokens);
@@ -39,8 +40,12 @@ class CpuRouter final : public ops::Router {
     }
 #pragma omp parallel for if (call.tokens * experts_ >= kMinParallelLogits)
     for (std::int64_t token = 0; token < call.tokens; ++token) {
-      selector_(buffers.logits + token * row_length(), call.dtype, call.ids + token * top_k_,
-                call.weights + token * top_k_);
+      float* const logits = buffers.logits + token * row_length();
+      if (call.shared_weights != nullptr)
+        call.shared_weights[token] = shared_weight(logits[experts_]);
+      const bool wide = call.token_ids_dtype == DType::kInt64;
+      selector_(logits, call.dtype, call.ids + token * top_k_, call.weights + token * top_k_,
+                call.token_ids == nullptr ? 0 : token_id(call.token_ids, wide, token));
     }
     if (call.statistics) add_statistics(*call.statistics, call, buffers.logits);
   }

@@ -8,11 +8,13 @@ namespace expertile::cuda {
 namespace {
 
 using device::CombineParams;
+using device::SlotWeights;
+using device::WeighRowsParams;
 
-CombineParams::WeightType weight_type(DType dtype) {
-  if (dtype == DType::kBFloat16) return CombineParams::WeightType::kBFloat16;
-  if (dtype == DType::kFloat16) return CombineParams::WeightType::kFloat16;
-  return CombineParams::WeightType::kFloat32;
+SlotWeights weights_of(const ops::ExpertsCall& call) {
+  if (call.weights_dtype == DType::kBFloat16) return {call.weights, SlotWeights::Type::kBFloat16};
+  if (call.weights_dtype == DType::kFloat16) return {call.weights, SlotWeights::Type::kFloat16};
+  return {call.weights, SlotWeights::Type::kFloat32};
 }
 
 }  // namespace
@@ -33,11 +35,25 @@ void combine(const jit::Kernel& kernel, const ops::ExpertsSpec& spec, const ops:
           .threads = CombineParams::kThreads,
           .overlap_previous = true},
          CombineParams{.ids = ids_of(call, spec.experts),
-                       .weights = call.weights,
-                       .weight_type = weight_type(call.weights_dtype),
+                       .weights = spec.weights_on_input ? SlotWeights{} : weights_of(call),
                        .results = results,
                        .y = call.y,
                        .tokens = static_cast<int>(call.tokens)},
+         stream);
+}
+
+jit::KernelSource weigh_rows_source() {
+  return {"weigh_rows", "device/layer/weigh_rows.cuh", "WeighRows"};
+}
+
+void weigh_rows(const jit::Kernel& kernel, const ops::ExpertsSpec& spec,
+                const ops::ExpertsCall& call, const device::Schedule& schedule,
+                const int* slot_rows, float* row_scales, Stream stream) {
+  kernel({.blocks = ceil_div(schedule.rows(), WeighRowsParams::kThreads),
+          .threads = WeighRowsParams::kThreads,
+          .overlap_previous = true},
+         WeighRowsParams{ids_of(call, spec.experts), weights_of(call), slot_rows,
+                         schedule.routed.slots, schedule.rows(), row_scales, spec.fp8},
          stream);
 }
 

@@ -9,6 +9,7 @@
 #include "cuda/combine.hpp"
 #include "cuda/copy.hpp"
 #include "cuda/fp8_rows.hpp"
+#include "cuda/upload.hpp"
 
 namespace expertile::cuda {
 namespace {
@@ -25,7 +26,7 @@ constexpr int kMostMergedParts = 4;
 
 WeightShape gate_up_shape(const ops::ExpertsSpec& spec) {
   return {{spec.gate_up, spec.fp8},
-          static_cast<int>(2 * spec.intermediate),
+          static_cast<int>(spec.input_matrices() * spec.intermediate),
           static_cast<int>(spec.hidden)};
 }
 
@@ -35,7 +36,7 @@ WeightShape down_shape(const ops::ExpertsSpec& spec) {
 }
 
 std::int64_t activation_width(const ops::ExpertsSpec& spec) {
-  return round_up(spec.intermediate, device::kBlockK);
+  return round_up(gate_up_shape(spec).rows, device::kBandRows) / spec.input_matrices();
 }
 
 std::int64_t result_width(const ops::ExpertsSpec& spec) {
@@ -60,11 +61,13 @@ std::vector<DType> token_types(const ops::ExpertsSpec& spec) {
 }
 
 GemmSpec gate_up_spec(const ops::ExpertsSpec& spec, DType dtype, const TilePair& tiles) {
-  return {GemmRole::kGateUp, gate_up_shape(spec), dtype, tiles.gate_up};
+  return {GemmRole::kGateUp,    gate_up_shape(spec),        dtype,
+          tiles.gate_up,        &spec.activation.formula(), spec.gate_up_biases,
+          spec.weights_on_input};
 }
 
 GemmSpec down_spec(const ops::ExpertsSpec& spec, DType dtype, const TilePair& tiles) {
-  return {GemmRole::kDown, down_shape(spec), dtype, tiles.down};
+  return {GemmRole::kDown, down_shape(spec), dtype, tiles.down, nullptr, spec.down_biases};
 }
 
 jit::KernelSource quantize_tokens_source(const ops::ExpertsSpec& spec, DType dtype) {
@@ -73,6 +76,19 @@ jit::KernelSource quantize_tokens_source(const ops::ExpertsSpec& spec, DType dty
 
 jit::KernelSource quantize_activations_source(const ops::ExpertsSpec& spec) {
   return quantize_rows_source(DType::kBFloat16, spec.intermediate, activation_width(spec));
+}
+
+PackedWeights pack_gate_up(const jit::Gpu& gpu, const ops::ExpertsSpec& spec,
+                           const ops::ExpertMatrices& matrices, Stream stream) {
+  const std::array<PackedWeights::Part, 2> parts{{{"gate", matrices.gate}, {"up", matrices.up}}};
+  return {gpu, gate_up_shape(spec), std::span(parts).last(spec.input_matrices()), stream};
+}
+
+std::shared_ptr<void> pack_biases(const jit::Gpu& gpu, std::span<const float> biases, int experts,
+                                  int parts, const WeightShape& shape, Stream stream) {
+  return upload(
+      gpu, ops::deal_biases(biases, experts, parts, 1, round_up(shape.rows, device::kBandRows)),
+      stream);
 }
 
 const Experts* on_gpu(const ops::ExpertsKernel* experts) {
@@ -87,13 +103,18 @@ struct Experts::Rows {
   std::uint16_t* results;
   std::optional<Fp8Rows> fp8_tokens;
   std::optional<Fp8Rows> fp8_activations;
+  float* token_scales = nullptr;  ///< For each row of the activations, if `Rescaled` makes them.
 
   Rows(Arena& arena, const ops::ExpertsSpec& spec, std::int64_t tokens, std::int64_t rows)
       : activations(arena.take<std::uint16_t>(rows * activation_width(spec))),
         results(arena.take<std::uint16_t>(rows * result_width(spec))) {
-    if (!spec.fp8) return;
+    if (!spec.fp8) {
+      if (spec.weights_on_input) token_scales = arena.take<float>(rows);
+      return;
+    }
     fp8_tokens.emplace(arena, tokens, spec.hidden, rows);
     fp8_activations.emplace(arena, rows, spec.intermediate, rows);
+    token_scales = fp8_tokens->scales();
   }
 };
 
@@ -126,6 +147,7 @@ std::vector<jit::KernelSource> Experts::sources(const ops::ExpertsSpec& spec,
   std::vector<jit::KernelSource> all{sort_source(), copy_source(),
                                      PackedWeights::source(gate_up_shape(spec)),
                                      PackedWeights::source(down_shape(spec))};
+  if (spec.weights_on_input) all.push_back(weigh_rows_source());
   if (spec.fp8) all.push_back(quantize_activations_source(spec));
   for (const DType dtype : token_types(spec)) {
     all.push_back(combine_source(dtype, spec.hidden));
@@ -148,11 +170,14 @@ Experts::Experts(const jit::Gpu& gpu, const ops::ExpertsSpec& spec,
       tiles_(std::move(tiles)),
       kernels_(load_kernels()),
       sort_(gpu, sort_source()),
-      gate_up_(gpu, gate_up_shape(spec),
-               std::array<PackedWeights::Part, 2>{{{"gate", matrices.gate}, {"up", matrices.up}}},
-               stream),
+      weigh_rows_(spec.weights_on_input ? jit::Kernel(gpu, weigh_rows_source()) : jit::Kernel()),
+      gate_up_(pack_gate_up(gpu, spec, matrices, stream)),
       down_(gpu, down_shape(spec), std::array<PackedWeights::Part, 1>{{{"down", matrices.down}}},
-            stream) {}
+            stream),
+      gate_up_biases_(pack_biases(gpu, matrices.gate_up_biases, spec.experts, spec.input_matrices(),
+                                  gate_up_shape(spec), stream)),
+      down_biases_(
+          pack_biases(gpu, matrices.down_biases, spec.experts, 1, down_shape(spec), stream)) {}
 
 std::vector<Experts::Kernels> Experts::load_kernels() const {
   jit::preload(gpu_, sources(spec(), tiles_));
@@ -190,10 +215,15 @@ int Experts::merged_parts(const Experts* shared) const {
   const ops::ExpertsSpec& theirs = shared->spec();
   const bool alike = theirs.gate_up == ours.gate_up && theirs.down == ours.down &&
                      theirs.activation == ours.activation && theirs.fp8 == ours.fp8;
+  const auto biased = [](const ops::ExpertsSpec& spec) {
+    return spec.gate_up_biases || spec.down_biases;
+  };
+  if (biased(ours) || biased(theirs)) return 0;
   const std::int64_t parts = theirs.intermediate / ours.intermediate;
   const bool cuts_cleanly =
       parts * ours.intermediate == theirs.intermediate &&
-      (parts == 1 || ours.intermediate % down_shape(ours).format.depth() == 0);
+      (parts == 1 || (ours.intermediate % down_shape(ours).format.depth() == 0 &&
+                      gate_up_shape(ours).rows % device::kBandRows == 0));
   return alike && cuts_cleanly && parts <= kMostMergedParts ? static_cast<int>(parts) : 0;
 }
 
@@ -222,7 +252,8 @@ void Experts::run(const ops::ExpertsCall& call, Arena arena, Stream stream) cons
       .slot_rows =
           project(call, buffers.sorted, shared, buffers.merged_parts, buffers.rows, stream),
       .shared = buffers.rows.results + call.tokens * call.top_k * result_width(spec()),
-      .shared_parts = buffers.merged_parts};
+      .shared_parts = buffers.merged_parts,
+      .shared_weights = call.shared_weights};
   if (buffers.shared_rows) {
     ops::ExpertsCall unrouted = call;
     unrouted.top_k = 0;
@@ -258,14 +289,15 @@ const int* Experts::project(const ops::ExpertsCall& call, const SortedSlots& sor
       {gate_up_.bank(), parts > 0 ? common->gate_up_.bank_cut_by_rows(parts) : none},
       call.x,
       rows.activations,
-      read_once};
-  const auto read = [&](const Fp8Rows& fp8) {
-    params.tokens = fp8.bytes();
-    params.row_scales = fp8.scales();
-  };
+      read_once,
+      rows.token_scales,
+      static_cast<const float*>(gate_up_biases_.get())};
   if (rows.fp8_tokens) {
     rows.fp8_tokens->fill_with_tokens(kernels.quantize_tokens, call.x, schedule, slot_rows, stream);
-    read(*rows.fp8_tokens);
+    params.tokens = rows.fp8_tokens->bytes();
+  }
+  if (spec().weights_on_input) {
+    weigh_rows(weigh_rows_, spec(), call, schedule, slot_rows, rows.token_scales, stream);
   }
   kernels.gate_up[plan.tiles](params, stream);
 
@@ -275,11 +307,14 @@ const int* Experts::project(const ops::ExpertsCall& call, const SortedSlots& sor
             {down_.bank(), parts > 0 ? common->down_.bank_cut_by_k(parts) : none},
             rows.activations,
             rows.results,
-            read_once};
+            read_once,
+            nullptr,
+            static_cast<const float*>(down_biases_.get())};
   if (rows.fp8_activations) {
     rows.fp8_activations->fill_with_rows(kernels.quantize_activations, rows.activations,
                                          schedule.rows(), stream);
-    read(*rows.fp8_activations);
+    params.tokens = rows.fp8_activations->bytes();
+    params.row_scales = rows.fp8_activations->scales();
   }
   kernels.down[plan.tiles](params, stream);
   return slot_rows;

@@ -56,8 +56,11 @@ class Experts final : public ops::ExpertsKernel {
   std::vector<TilePair> tiles_;
   std::vector<Kernels> kernels_;
   jit::Kernel sort_;
+  jit::Kernel weigh_rows_;  ///< Only with weights on the input.
   PackedWeights gate_up_;
   PackedWeights down_;
+  std::shared_ptr<void> gate_up_biases_;
+  std::shared_ptr<void> down_biases_;
 };
 
 }  // namespace expertile::cuda

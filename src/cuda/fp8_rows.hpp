@@ -24,7 +24,7 @@ class Fp8Rows {
   void fill_with_rows(const jit::Kernel& kernel, const void* from, int rows, Stream stream) const;
 
   const void* bytes() const { return bytes_; }
-  const float* scales() const { return scales_; }
+  float* scales() const { return scales_; }
 
  private:
   int width_;

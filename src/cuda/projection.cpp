@@ -6,31 +6,33 @@
 
 #include "cuda/gemm/tiles.hpp"
 #include "cuda/type_name.hpp"
+#include "tile/formula.hpp"
 
 namespace expertile::cuda {
 
 jit::KernelSource GemmSpec::source() const {
+  const bool fp8 = weights.format.to_fp8;
   const auto instance = [&](std::string_view name, std::string_view token_source,
-                            const std::string& epilogue) {
+                            std::string epilogue) {
+    if (biased) epilogue = fmt::format("Biased<{}, {}>", epilogue, weights.rows);
+    if (fp8 || weighs_tokens) epilogue = fmt::format("Rescaled<{}>", epilogue);
     return jit::KernelSource{
         name, "device/layer/projection.cuh",
         fmt::format("Gemm<Projection<{}, {}, {}, {}, {}, {}>>", source_of(config), weights.rows,
-                    weights.k, weights.unit_type(dtype), token_source, epilogue)};
+                    weights.k, weights.unit_type(dtype), token_source, epilogue),
+        activation == nullptr ? "" : activation->cuda_struct("Activation")};
   };
   const std::string_view type = type_name(dtype);
-  const bool fp8 = weights.format.to_fp8;
   switch (role) {
     case GemmRole::kGateUp:
       // Activations that are about to be rounded to fp8 need only bfloat16's range.
       return instance(
           "gate_up", "GatheredTokens",
-          fp8 ? fmt::format("Rescaled<StoreActivatedRows<BFloat16, Swiglu, {}>>", weights.rows)
-              : fmt::format("StoreActivated<{}, Swiglu>", type));
-    case GemmRole::kDown: {
-      const std::string rows = fmt::format("StoreRows<{}, {}>", type, weights.rows);
-      return fp8 ? instance("down", "OrderedTokens", fmt::format("Rescaled<{}>", rows))
-                 : instance("down", "TiledTokens", rows);
-    }
+          fp8 ? fmt::format("StoreActivatedRows<BFloat16, Activation, {}>", weights.rows)
+              : fmt::format("StoreActivated<{}, Activation, {}>", type, weights.rows));
+    case GemmRole::kDown:
+      return instance("down", fp8 ? "OrderedTokens" : "TiledTokens",
+                      fmt::format("StoreRows<{}, {}>", type, weights.rows));
     case GemmRole::kLogits:
       break;
   }

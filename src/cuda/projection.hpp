@@ -22,6 +22,9 @@ struct GemmSpec {
   WeightShape weights;
   DType dtype;
   device::TileConfig config;
+  const tile::Formula* activation = nullptr;  ///< Of kGateUp.
+  bool biased = false;
+  bool weighs_tokens = false;  ///< By `row_scales`, as fp8 weights always do.
 
   jit::KernelSource source() const;
   int tiles_per_span() const;

@@ -6,8 +6,9 @@
 #include "base/check.hpp"
 #include "cuda/kernel_sets.hpp"
 #include "cuda/type_name.hpp"
+#include "cuda/upload.hpp"
 #include "device/route/params.hpp"
-#include "numeric/half.hpp"
+#include "tile/formula.hpp"
 
 namespace expertile::cuda {
 namespace {
@@ -40,22 +41,29 @@ struct RouteTypes {
 };
 
 jit::KernelSource source_for(const RouteShape& shape, const Routing& routing,
-                             const RouteTypes& types) {
-  constexpr std::array kScores{"Softmax", "Sigmoid", "SqrtSoftplus"};
+                             const RouteTypes& types, const device::RouteExtras& extras = {}) {
   const DType rounded = routing.precision == Precision::kInput ? types.input : DType::kFloat32;
   return {"route", "device/route/route.cuh",
-          fmt::format("Route<RouteShape{{{}, {}, {}, {}, {}}}, {}, {}, {}, {}>", shape.experts,
-                      shape.groups, shape.groups_by_top2, shape.run_lanes, shape.team_lanes,
-                      kScores.at(static_cast<std::size_t>(routing.score)), type_name(types.logits),
-                      type_name(rounded), types.bias ? type_name(*types.bias) : "void")};
+          fmt::format("Route<RouteShape{{{}, {}, {}, {}, {}}}, Score, {}, {}, {}, "
+                      "RouteExtras{{{}, {}, {}, {}}}>",
+                      shape.experts, shape.groups, shape.groups_by_top2, shape.run_lanes,
+                      shape.team_lanes, type_name(types.logits), type_name(rounded),
+                      types.bias ? type_name(*types.bias) : "void", extras.logit_bias,
+                      extras.expert_scales, extras.expert_table, extras.shared_gate),
+          routing.score.formula(shape.experts)
+              .cuda_struct("Score", fmt::format("  static constexpr float kTailRate = {};\n",
+                                                ops::tail_rate(routing.score)))};
 }
 
-jit::KernelSource layer_source(int experts, const Routing& routing, bool has_bias, bool many_tokens,
-                               bool bfloat16) {
-  return source_for(shape_for(experts, routing, many_tokens), routing,
+jit::KernelSource layer_source(const ops::SelectorSpec& spec, bool many_tokens, bool bfloat16) {
+  return source_for(shape_for(spec.experts, spec.routing, many_tokens), spec.routing,
                     {.logits = DType::kFloat32,
                      .input = bfloat16 ? DType::kBFloat16 : DType::kFloat16,
-                     .bias = has_bias ? std::optional(DType::kFloat32) : std::nullopt});
+                     .bias = spec.bias.empty() ? std::nullopt : std::optional(DType::kFloat32)},
+                    {.logit_bias = !spec.logit_bias.empty(),
+                     .expert_scales = !spec.expert_scales.empty(),
+                     .expert_table = !spec.expert_table.empty(),
+                     .shared_gate = spec.gates_shared});
 }
 
 jit::KernelSource balance_source() { return {"balance", "device/route/balance.cuh", "Balance"}; }
@@ -84,25 +92,13 @@ std::int64_t launch(const jit::Kernel& kernel, const RouteShape& shape, const Ro
   return blocks;
 }
 
-std::vector<float> floats_of(const Tensor& vector) {
-  std::vector<float> floats(vector.size());
-  for (std::int64_t i = 0; i < vector.size(); ++i) {
-    const Tensor element = vector[i];
-    if (vector.dtype() == DType::kFloat16) floats[i] = to_float(*element.data_as<Float16>());
-    if (vector.dtype() == DType::kBFloat16) floats[i] = to_float(*element.data_as<BFloat16>());
-    if (vector.dtype() == DType::kFloat32) floats[i] = *element.data_as<float>();
-  }
-  return floats;
-}
-
 }  // namespace
 
-std::vector<jit::KernelSource> Selector::sources(int experts, const Routing& routing,
-                                                 bool has_bias) {
+std::vector<jit::KernelSource> Selector::sources(const ops::SelectorSpec& spec) {
   std::vector all{balance_source()};
   for (const bool many_tokens : {false, true}) {
     for (const bool bfloat16 : {false, true}) {
-      jit::KernelSource source = layer_source(experts, routing, has_bias, many_tokens, bfloat16);
+      jit::KernelSource source = layer_source(spec, many_tokens, bfloat16);
       if (std::ranges::count(all, source.type, &jit::KernelSource::type) == 0) {
         all.push_back(std::move(source));
       }
@@ -111,21 +107,21 @@ std::vector<jit::KernelSource> Selector::sources(int experts, const Routing& rou
   return all;
 }
 
-Selector::Selector(const jit::Gpu& gpu, int experts, const Routing& routing,
-                   const std::optional<Tensor>& bias, Stream stream)
-    : experts_(experts), routing_(routing), multiprocessors_(gpu.facts().multiprocessors) {
-  jit::preload(gpu, sources(experts, routing, bias.has_value()));
+Selector::Selector(const jit::Gpu& gpu, const ops::SelectorSpec& spec, Stream stream)
+    : experts_(spec.experts),
+      routing_(spec.routing),
+      multiprocessors_(gpu.facts().multiprocessors),
+      bias_(upload(gpu, spec.bias, stream)),
+      logit_bias_(upload(gpu, spec.logit_bias, stream)),
+      expert_scales_(upload(gpu, spec.expert_scales, stream)),
+      expert_table_(upload(gpu, spec.expert_table, stream)),
+      table_rows_(std::ssize(spec.expert_table) / routing_.top_k) {
+  jit::preload(gpu, sources(spec));
   balance_ = {gpu, balance_source()};
   for (const bool many_tokens : {false, true}) {
     for (const bool bfloat16 : {false, true}) {
-      kernels_[many_tokens][bfloat16] = {
-          gpu, layer_source(experts, routing, bias.has_value(), many_tokens, bfloat16)};
+      kernels_[many_tokens][bfloat16] = {gpu, layer_source(spec, many_tokens, bfloat16)};
     }
-  }
-  if (bias) {
-    bias_ = gpu.allocate(experts * sizeof(float));
-    gpu.copy(bias_.get(), floats_of(*bias).data(), experts * sizeof(float), stream);
-    gpu.synchronize(stream);
   }
 }
 
@@ -150,6 +146,13 @@ void Selector::run(const LogitParts& logits, const ops::RouterCall& call, Arena 
   params.bias_stride = 1;
   params.ids = call.ids;
   params.weights = call.weights;
+  params.logit_bias = static_cast<const float*>(logit_bias_.get());
+  params.expert_scales = static_cast<const float*>(expert_scales_.get());
+  params.expert_table = static_cast<const std::int32_t*>(expert_table_.get());
+  params.table_rows = table_rows_;
+  params.token_ids = call.token_ids;
+  params.wide_token_ids = call.token_ids_dtype == DType::kInt64;
+  params.shared_weights = call.shared_weights;
   // The only buffer, and so it runs to the end of what was reserved.
   if (call.statistics) params.block_shares = arena.take<float>(0);
   const std::int64_t blocks = launch(kernels_[many_tokens][call.dtype == DType::kBFloat16],
@@ -197,7 +200,8 @@ void route(const jit::Gpu& gpu, const Tensor& logits, const Routing& routing,
   const auto bias_type = bias ? std::optional(bias->dtype()) : std::nullopt;
   auto key =
       std::tuple(experts, device::run_lanes_for(routing.top_k), routing.groups, routing.top_groups,
-                 routing.group_rank, routing.score, routing.precision, logits.dtype(), bias_type);
+                 routing.group_rank, routing.score.kind(), &routing.score.formula(experts),
+                 routing.precision, logits.dtype(), bias_type);
   static KernelSets<decltype(key)> loaded;
   const std::vector<jit::Kernel>& kernels = loaded.get(
       gpu, key, [&] { return route_sources(experts, routing, logits.dtype(), bias_type); });

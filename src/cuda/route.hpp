@@ -25,11 +25,9 @@ struct LogitParts {
 /// The second half of a layer's router, with all its kernels loaded.
 class Selector {
  public:
-  static std::vector<jit::KernelSource> sources(int experts, const Routing& routing, bool has_bias);
+  static std::vector<jit::KernelSource> sources(const ops::SelectorSpec& spec);
 
-  /// `bias` is on the host.
-  Selector(const jit::Gpu& gpu, int experts, const Routing& routing,
-           const std::optional<Tensor>& bias, Stream stream);
+  Selector(const jit::Gpu& gpu, const ops::SelectorSpec& spec, Stream stream);
 
   void reserve(Arena& arena, std::int64_t tokens) const;
   /// Does all that `call` asks for, but reads `logits` in place of its tokens.
@@ -39,7 +37,11 @@ class Selector {
   int experts_;
   Routing routing_;
   int multiprocessors_;
-  std::shared_ptr<void> bias_;  ///< As floats.
+  std::shared_ptr<void> bias_;
+  std::shared_ptr<void> logit_bias_;
+  std::shared_ptr<void> expert_scales_;
+  std::shared_ptr<void> expert_table_;
+  std::int64_t table_rows_;
   /// By whether the tokens are many, then by whether they are bfloat16.
   std::array<std::array<jit::Kernel, 2>, 2> kernels_;
   jit::Kernel balance_;

@@ -17,43 +17,44 @@ constexpr std::array<device::TileConfig, 2> kTiles{
 /// The most parts, of K and of the weight, that the choice of experts sums.
 constexpr int kMostParts = 32;
 
-GemmSpec logits_spec(int experts, int hidden, DType dtype, const device::TileConfig& config) {
+GemmSpec logits_spec(int logits, int hidden, DType dtype, const device::TileConfig& config) {
   const auto encoding =
       dtype == DType::kBFloat16 ? ops::Encoding::kBFloat16 : ops::Encoding::kFloat16;
-  return {GemmRole::kLogits, {encoding, experts, hidden}, dtype, config};
+  return {GemmRole::kLogits, {encoding, logits, hidden}, dtype, config};
 }
 
 }  // namespace
 
-std::vector<jit::KernelSource> Router::sources(int experts, int hidden, const Routing& routing,
-                                               bool has_bias, const jit::GpuFacts& gpu) {
-  std::vector<jit::KernelSource> all = Selector::sources(experts, routing, has_bias);
+std::vector<jit::KernelSource> Router::sources(const ops::SelectorSpec& selector, int hidden,
+                                               const jit::GpuFacts& gpu) {
+  const int logits = selector.logits();
+  std::vector<jit::KernelSource> all = Selector::sources(selector);
   for (const DType dtype : kTokenTypes) {
     for (const device::TileConfig& config : kTiles) {
-      all.push_back(logits_spec(experts, hidden, dtype, fitted(config, gpu)).source());
+      all.push_back(logits_spec(logits, hidden, dtype, fitted(config, gpu)).source());
     }
   }
   all.push_back(
-      PackedWeights::source(logits_spec(experts, hidden, kTokenTypes[0], kTiles[0]).weights));
+      PackedWeights::source(logits_spec(logits, hidden, kTokenTypes[0], kTiles[0]).weights));
   return all;
 }
 
 Router::Router(const jit::Gpu& gpu, const ops::RouterSpec& spec, Stream stream)
     : gpu_(gpu),
-      experts_(static_cast<int>(spec.weight.shape()[0])),
+      logits_(spec.selector.logits()),
       batch_invariant_(spec.batch_invariant),
       products_(build_products(spec, stream)),
-      selector_(gpu, experts_, spec.routing, spec.bias, stream) {}
+      selector_(gpu, spec.selector, stream) {}
 
 std::vector<Router::Product> Router::build_products(const ops::RouterSpec& spec,
                                                     Stream stream) const {
   const auto hidden = static_cast<int>(spec.weight.shape()[1]);
-  jit::preload(gpu_, sources(experts_, hidden, spec.routing, spec.bias.has_value(), gpu_.facts()));
+  jit::preload(gpu_, sources(spec.selector, hidden, gpu_.facts()));
   std::vector<Product> products;
   for (const DType dtype : kTokenTypes) {
     std::vector<Gemm> gemms;
     for (const device::TileConfig& config : kTiles) {
-      gemms.emplace_back(gpu_, logits_spec(experts_, hidden, dtype, fitted(config, gpu_.facts())));
+      gemms.emplace_back(gpu_, logits_spec(logits_, hidden, dtype, fitted(config, gpu_.facts())));
     }
     // Each term is an expert to the GEMM.
     const std::vector<ops::Matrix> terms = split_terms(spec.weight, dtype);
@@ -78,7 +79,7 @@ float* Router::take_logits(Arena& arena, std::int64_t tokens) const {
   const std::int64_t split_rows = std::int64_t{gpu_.facts().multiprocessors} * kTiles.back().tokens;
   const std::int64_t rows =
       std::max(tokens * kMostTerms, std::min(tokens * kMostParts, split_rows));
-  return arena.take<float>(rows * round_up(experts_, device::kBandRows));
+  return arena.take<float>(rows * round_up(logits_, device::kBandRows));
 }
 
 void Router::reserve(Arena& arena, std::int64_t tokens) const {
@@ -87,7 +88,7 @@ void Router::reserve(Arena& arena, std::int64_t tokens) const {
 }
 
 void Router::run(const ops::RouterCall& call, Arena arena, Stream stream) const {
-  const std::int64_t row_stride = round_up(experts_, device::kBandRows);
+  const std::int64_t row_stride = round_up(logits_, device::kBandRows);
   float* const sums = take_logits(arena, call.tokens);
   LogitParts logits{
       .data = sums, .part_stride = call.tokens * row_stride, .row_stride = row_stride};

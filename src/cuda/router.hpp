@@ -12,8 +12,8 @@ namespace expertile::cuda {
 class Router final : public ops::Router {
  public:
   /// Every kernel that such a router can launch.
-  static std::vector<jit::KernelSource> sources(int experts, int hidden, const Routing& routing,
-                                                bool has_bias, const jit::GpuFacts& gpu);
+  static std::vector<jit::KernelSource> sources(const ops::SelectorSpec& selector, int hidden,
+                                                const jit::GpuFacts& gpu);
 
   Router(const jit::Gpu& gpu, const ops::RouterSpec& spec, Stream stream);
 
@@ -34,7 +34,7 @@ class Router final : public ops::Router {
   float* take_logits(Arena& arena, std::int64_t tokens) const;
 
   const jit::Gpu& gpu_;
-  int experts_;
+  int logits_;  ///< Of a token.
   bool batch_invariant_;
   std::vector<Product> products_;
   Selector selector_;

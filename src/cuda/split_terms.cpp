@@ -5,17 +5,10 @@
 #include <memory>
 
 #include "numeric/half.hpp"
+#include "ops/floats.hpp"
 
 namespace expertile::cuda {
 namespace {
-
-template <class T>
-std::vector<float> widened(const Tensor& matrix) {
-  std::vector<float> values(matrix.size());
-  std::transform(matrix.data_as<T>(), matrix.data_as<T>() + matrix.size(), values.begin(),
-                 [](T value) { return to_float(value); });
-  return values;
-}
 
 /// Rounds `rest` to a term, and leaves in it what the term does not hold.
 template <class T>
@@ -42,9 +35,7 @@ ops::Matrix take_term(std::vector<float>& rest, const Shape& shape, DType dtype)
 
 std::vector<ops::Matrix> split_terms(const Tensor& matrix, DType dtype) {
   if (matrix.dtype() == dtype) return {{.values = matrix, .scales = {}}};
-  std::vector<float> rest = matrix.dtype() == DType::kBFloat16  ? widened<BFloat16>(matrix)
-                            : matrix.dtype() == DType::kFloat16 ? widened<Float16>(matrix)
-                                                                : widened<float>(matrix);
+  std::vector<float> rest = ops::floats_of(matrix);
   std::vector<ops::Matrix> terms;
   do {
     terms.push_back(dtype == DType::kBFloat16 ? take_term<BFloat16>(rest, matrix.shape(), dtype)

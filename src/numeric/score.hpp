@@ -1,12 +1,14 @@
 // The arithmetic of routing. R is float, or the input's type with precision="input".
 //
 //   logit  = round_to<R>(given logit)
-//   score  = round_to<R>(S::of(logit)); for softmax, S::of(logit - largest) over their sum
+//   score  = round_to<R>(the score function of the token's logits)
 //   merit  = score + bias, which ranks groups and experts
 //   weight = scale * score; when renormalising, scale * share / (sum of the chosen shares)
 //
-// With no bias and R = float, an expert's merit is its logit instead: every score rises with it,
-// and it still tells apart scores that fp32 has saturated. A group's best two add up scores always.
+// A built-in score rises with its logit, and far below zero it is exp(tail rate * logit). With no
+// bias and R = float, an expert's merit is then its logit, which still tells apart scores that fp32
+// has saturated. A group's best two add up scores always. Of a user's score neither is known, and
+// its tail rate is zero.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -32,36 +34,25 @@ EXPERTILE_SHARED float quotient(float dividend, float divisor) {
 #endif
 }
 
-// A score function has `of`, and `kTailRate`: far below zero it is exp(kTailRate * logit).
-
-struct Softmax {
-  static constexpr bool kSumsToOne = true;  ///< The caller shifts the logits and divides.
-  static constexpr float kTailRate = 1.0F;
-  static EXPERTILE_SHARED float of(float shifted_logit) { return expf(shifted_logit); }
-};
-
-struct Sigmoid {
-  static constexpr bool kSumsToOne = false;
-  static constexpr float kTailRate = 1.0F;
-  static EXPERTILE_SHARED float of(float logit) { return quotient(1.0F, 1.0F + expf(-logit)); }
-};
-
-struct SqrtSoftplus {
-  static constexpr bool kSumsToOne = false;
-  static constexpr float kTailRate = 0.5F;
-  static EXPERTILE_SHARED float of(float logit) {
-    return sqrtf((logit > 0.0F ? logit : 0.0F) + log1pf(expf(-fabsf(logit))));
-  }
-};
-
 inline constexpr float kVanishingScores = 0x1p-40F;
 
-/// An expert's part in a set of scores that is being scaled to sum to one: divide it by the sum of
-/// the set's shares. It is the score itself, unless the whole set is too small for fp32 to keep its
-/// ratios, which then follow from the logits. `score_sum` and `best_logit` are those of the set.
-template <class S>
-EXPERTILE_SHARED float share_of(float score, float logit, float score_sum, float best_logit) {
-  return score_sum < kVanishingScores ? expf(S::kTailRate * (logit - best_logit)) : score;
+/// An expert's part in a set of scores that is being scaled to sum to one. It is the score itself,
+/// unless the whole set is too small for fp32 to keep its ratios, which then follow from the
+/// logits. `score_sum` and `best_logit` are those of the set, and `tail_rate` is not zero.
+EXPERTILE_SHARED float share_of(float tail_rate, float score, float logit, float score_sum,
+                                float best_logit) {
+  return score_sum < kVanishingScores ? expf(tail_rate * (logit - best_logit)) : score;
+}
+
+/// What divides a set of users' scores. If they sum to zero, they stay as they are.
+EXPERTILE_SHARED float safe_divisor(float sum) { return sum == 0.0F ? 1.0F : sum; }
+
+/// What a gated shared expert's result is multiplied by.
+EXPERTILE_SHARED float shared_weight(float logit) { return quotient(1.0F, 1.0F + expf(-logit)); }
+
+/// From an array of int64 if it is `wide`, or else of int32.
+EXPERTILE_SHARED int64_t token_id(const void* ids, bool wide, int64_t token) {
+  return wide ? static_cast<const int64_t*>(ids)[token] : static_cast<const int32_t*>(ids)[token];
 }
 
 }  // namespace expertile

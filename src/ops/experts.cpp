@@ -8,7 +8,6 @@
 namespace expertile {
 namespace {
 
-constexpr Names<Activation, 1> kActivations{"Experts: activation", {"swiglu"}};
 constexpr Names<Activations, 2> kPrecisions{"Experts: activations", {"exact", "fp8"}};
 constexpr Names<ops::Encoding, 4> kEncodings{"", {"nvfp4", "bfloat16", "float16", "float32"}};
 
@@ -61,26 +60,29 @@ std::string matrix_name(std::string_view projection, std::int64_t index) {
 
 }  // namespace
 
-Activation parse_activation(std::string_view text) { return kActivations.parse(text); }
-std::string_view name_of(Activation activation) { return kActivations[activation]; }
 Activations parse_activations(std::string_view text) { return kPrecisions.parse(text); }
 std::string_view ops::name_of(Encoding encoding) { return kEncodings[encoding]; }
 
-ops::ExpertsSpec ops::describe_experts(const Projection& gate_weights, const Projection& up_weights,
-                                       const Projection& down_weights,
+ops::ExpertsSpec ops::describe_experts(const ExpertWeights& weights,
                                        const ExpertsOptions& options) {
-  const Description gate = describe_projection("gate", gate_weights);
-  const Description up = describe_projection("up", up_weights);
-  const Description down = describe_projection("down", down_weights);
+  const bool gated = weights.gate.has_value();
+  require(weights.activation.is_gated() == gated,
+          "Experts: there is {} gate, but the activation {} {}", gated ? "a" : "no",
+          weights.activation.name(), gated ? "takes up alone" : "takes one");
+  const std::string_view first = gated ? "gate" : "up";
+  const Description gate = describe_projection(first, gated ? *weights.gate : weights.up);
+  const Description up = describe_projection("up", weights.up);
+  const Description down = describe_projection("down", weights.down);
 
-  require(gate.shape.rank() == 3, "Experts: gate has shape {}, expected [E, I, H]", gate.shape);
+  require(gate.shape.rank() == 3, "Experts: {} has shape {}, expected [E, I, H]", first,
+          gate.shape);
   const std::int64_t experts = gate.shape[0];
   const std::int64_t intermediate = gate.shape[1];
   const std::int64_t hidden = gate.shape[2];
   require(experts >= 1 && experts <= kMaxExperts,
-          "Experts: gate has shape {}, expected 1 to {} experts", gate.shape, kMaxExperts);
+          "Experts: {} has shape {}, expected 1 to {} experts", first, gate.shape, kMaxExperts);
   require(std::min(hidden, intermediate) >= 1 && std::max(hidden, intermediate) <= kMaxWidth,
-          "Experts: gate has shape {}, expected widths of 1 to {}", gate.shape, kMaxWidth);
+          "Experts: {} has shape {}, expected widths of 1 to {}", first, gate.shape, kMaxWidth);
   require(up.shape == gate.shape, "Experts: up has shape {}, expected {} like gate", up.shape,
           gate.shape);
   const Shape down_shape{experts, hidden, intermediate};
@@ -91,6 +93,15 @@ ops::ExpertsSpec ops::describe_experts(const Projection& gate_weights, const Pro
   require(up.device == gate.device && down.device == gate.device,
           "Experts: gate, up and down are on {}, {} and {}, expected one device", gate.device,
           up.device, down.device);
+
+  const auto has_bias = [&](std::string_view name, const std::optional<Tensor>& bias,
+                            std::int64_t width) {
+    if (bias) Argument("Experts", name, *bias).floating().shaped({experts, width});
+    return bias.has_value();
+  };
+  const bool gate_bias = has_bias("gate_bias", weights.biases.gate, intermediate);
+  const bool up_bias = has_bias("up_bias", weights.biases.up, intermediate);
+  require(gated || !gate_bias, "Experts: gate_bias is given, but no gate");
 
   const Device device = options.device.value_or(gate.device);
   const bool fp8 = options.activations == Activations::kFp8;
@@ -106,10 +117,26 @@ ops::ExpertsSpec ops::describe_experts(const Projection& gate_weights, const Pro
           .intermediate = intermediate,
           .gate_up = gate.encoding,
           .down = down.encoding,
-          .activation = options.activation,
+          .activation = weights.activation,
           .batch_invariant = options.batch_invariant,
           .device = device,
-          .fp8 = fp8};
+          .fp8 = fp8,
+          .gate_up_biases = gate_bias || up_bias,
+          .down_biases = has_bias("down_bias", weights.biases.down, hidden),
+          .weights_on_input = weights.weights_on_input};
+}
+
+std::vector<float> ops::deal_biases(std::span<const float> biases, int experts, int parts, int run,
+                                    std::int64_t padded) {
+  if (biases.empty()) return {};
+  const std::int64_t rows = std::ssize(biases) / experts / parts;
+  std::vector<float> dealt(experts * padded);
+  for (std::int64_t i = 0; i < std::ssize(biases); ++i) {
+    const std::int64_t row = i % rows;
+    const std::int64_t part = i / rows % parts;
+    dealt[i / rows / parts * padded + (row / run * parts + part) * run + row % run] = biases[i];
+  }
+  return dealt;
 }
 
 void ops::fail_nan_scale(std::string_view projection, int expert) {

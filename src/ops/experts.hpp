@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -39,9 +40,13 @@ struct Matrix {
 
 /// One matrix for each expert.
 struct ExpertMatrices {
-  std::vector<Matrix> gate;
+  std::vector<Matrix> gate;  ///< Empty if the activation takes none.
   std::vector<Matrix> up;
   std::vector<Matrix> down;
+  /// [E, 2, I] of gate and up, or [E, 1, I] of up alone; then [E, 1, H]. Empty if the spec has
+  /// none.
+  std::vector<float> gate_up_biases{};
+  std::vector<float> down_biases{};
 };
 
 struct ExpertsSpec {
@@ -50,10 +55,17 @@ struct ExpertsSpec {
   std::int64_t intermediate = 0;  ///< A multiple of 16 if down is quantised.
   Encoding gate_up = Encoding::kNvfp4;
   Encoding down = Encoding::kNvfp4;
-  Activation activation = Activation::kSwiglu;
+  Activation activation{};
   bool batch_invariant = false;
   Device device;
   bool fp8 = false;  ///< Only with NVFP4 weights, on a GPU.
+  bool gate_up_biases = false;
+  bool down_biases = false;
+  bool weights_on_input = false;
+
+  /// The matrices that the tokens meet: gate and up, or up alone.
+  int input_matrices() const { return activation.is_gated() ? 2 : 1; }
+  bool suits_fp8() const { return gate_up == Encoding::kNvfp4 && down == Encoding::kNvfp4; }
 };
 
 class ExpertsKernel;
@@ -69,8 +81,9 @@ struct ExpertsCall {
   const void* weights = nullptr;
   DType weights_dtype = DType::kFloat32;  ///< float32, float16 or bfloat16.
   void* y = nullptr;
-  /// One expert of the same back end and hidden size, added last, with weight 1.
+  /// One expert of the same back end and hidden size, added last.
   const ExpertsKernel* shared = nullptr;
+  const float* shared_weights = nullptr;  ///< Of its result, for each token. Null stands for ones.
 };
 
 /// Packed experts on one device.
@@ -95,9 +108,13 @@ class ExpertsKernel {
   ExpertsSpec spec_;
 };
 
-/// Throws unless the three projections form experts.
-ExpertsSpec describe_experts(const Projection& gate, const Projection& up, const Projection& down,
-                             const ExpertsOptions& options);
+/// Throws unless the weights form experts.
+ExpertsSpec describe_experts(const ExpertWeights& weights, const ExpertsOptions& options);
+
+/// The biases of [E, parts, N] in the order of packed rows: for each expert, `padded` values, in
+/// which the parts take turns with `run` rows each. The rest are zero.
+std::vector<float> deal_biases(std::span<const float> biases, int experts, int parts, int run,
+                               std::int64_t padded);
 
 /// What `pack` calls its argument. The errors below take any other name for one of `Experts`.
 inline constexpr std::string_view kPackedProjection = "weight";

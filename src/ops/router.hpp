@@ -4,19 +4,44 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "base/arena.hpp"
 #include "expertile/routing.hpp"
+#include "ops/experts.hpp"
 
 namespace expertile::ops {
 
-/// Tensors are contiguous, aligned and on the host; float16, bfloat16 or float32.
+/// All that choosing and weighing experts needs. Each vector is empty if the router lacks it.
+struct SelectorSpec {
+  int experts = 0;
+  Routing routing{};
+  std::vector<float> bias{};
+  std::vector<float> logit_bias{};
+  std::vector<float> expert_scales{};
+  std::vector<std::int32_t> expert_table{};  ///< [V, top_k], all in range.
+  bool gates_shared = false;                 ///< One more logit follows the experts'.
+
+  int logits() const { return experts + (gates_shared ? 1 : 0); }
+};
+
 struct RouterSpec {
-  Tensor weight;  ///< [E, H]
-  std::optional<Tensor> bias;
-  Routing routing;
+  Tensor
+      weight;  ///< [logits, H] on the host, contiguous and aligned; float16, bfloat16 or float32.
+  SelectorSpec selector;
   bool batch_invariant = false;
 };
+
+/// Checks a layer's router, and brings it to the host.
+RouterSpec describe_router(const Tensor& weight, const std::optional<Tensor>& bias,
+                           const RouterExtras& extras, const Routing& routing,
+                           const ExpertsSpec& experts, Stream stream);
+
+/// As numeric/score.hpp defines it.
+constexpr float tail_rate(const Score& score) {
+  if (score.kind() == Score::kCustom) return 0.0F;
+  return score.kind() == Score::kSqrtSoftplus ? 0.5F : 1.0F;
+}
 
 /// Totals over the batches of one call of a layer.
 struct LoadStatistics {
@@ -37,6 +62,9 @@ struct RouterCall {
   float* weights = nullptr;
   /// Brought up to date with this batch, the balance loss included.
   std::optional<LoadStatistics> statistics;
+  float* shared_weights = nullptr;  ///< [tokens], for a router that gates the shared expert.
+  const void* token_ids = nullptr;  ///< [tokens], for one with an expert table.
+  DType token_ids_dtype = DType::kInt64;
 };
 
 /// A router's matrix product and its choice of experts, on one device.

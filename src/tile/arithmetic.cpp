@@ -319,7 +319,6 @@ Value math(std::string_view name, const Values& arguments, Here /*caller*/) {
     }
   };
   if (name == "abs") return absolute(in[0]);
-  if (name == "sigmoid") return 1 / (1 + math("exp", {-in[0]}));
   if (name == "fma") return promoted_call("libdevice.fma", in, name);
   if (name == "fdiv") {
     require_each("floats", is_float);
@@ -338,6 +337,8 @@ Value math(std::string_view name, const Values& arguments, Here /*caller*/) {
   } else {
     require_each("fp32 or fp64", [](Scalar x) { return x >= kFloat32; });
   }
+  // Unlike 0 - x, this negation costs a GPU nothing.
+  if (name == "sigmoid") return 1 / (1 + map("exp", {in[0] * -1}));
   return name == "exp" ? map(name, in) : libdevice(name, in);
 }
 

@@ -34,14 +34,13 @@ class Emitter : public Reader {
  public:
   using Reader::Reader;
 
-  /// `parameters` and the result are expressions.
-  Strings run(const Strings& parameters) {
+  /// `parameters` are expressions.
+  void run(const Strings& parameters) {
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       const Id id = program_.body.arguments[i];
       held_[id] = out_.define(type(id), {}, facts_[id].constant ? "1" : parameters[i]);
     }
     for (const Op& op : program_.body.ops) emit(op);
-    return read(program_.body.results, {});
   }
 
  private:
@@ -401,19 +400,6 @@ class Emitter : public Reader {
   bool in_combiner_ = false;
 };
 
-void require_elementwise(const Program& program, const Block& block) {
-  for (const Op& op : block.ops) {
-    for (const Block& inner : op.blocks) require_elementwise(program, inner);
-    const bool computes = op.code == Code::kConstant || op.code == Code::kMap ||
-                          op.code == Code::kBitcast || op.code == Code::kIf ||
-                          op.code == Code::kLoop;
-    if (!computes) {
-      throw ValueError(text("{}: {} must be elementwise, so it cannot use {}", op.line,
-                            program.name, name_of(op.code)));
-    }
-  }
-}
-
 }  // namespace
 
 CudaKernel emit_kernel(const Program& program, const std::vector<Pattern>& parameters, int warps) {
@@ -438,30 +424,6 @@ struct {} {
                kCudaKernelType, std::max<std::size_t>(1, words.size()), 32 * warps,
                emitter.functions(), emitter.writer().code()),
           emitter.writer().shared_bytes()};
-}
-
-std::string emit_functor(const Program& program, std::string_view name) {
-  require_elementwise(program, program.body);
-  const Ids& results = program.body.results;
-  if (results.size() != 1)
-    throw ValueError(text("{} gives {} values, expected one", program.name, results.size()));
-  Strings names;
-  Strings parameters;
-  for (const Id id : program.body.arguments) {
-    names.push_back(text("x{}", names.size()));
-    parameters.push_back(text("{} {}", cuda_name(storage_of(program.types[id])), names.back()));
-  }
-  Emitter emitter(program, std::vector(names.size(), Pattern::kAny), kWarpBit);
-  const Strings returned = emitter.run(names);
-  return text(R"(namespace expertile::device {
-struct {} {
-{}  __device__ auto operator()({}) const {
-{}    return {};
-  }
-};
-}
-)",
-              name, emitter.functions(), parameters, emitter.writer().code(), returned);
 }
 
 }  // namespace expertile::tile

@@ -24,9 +24,4 @@ struct CudaKernel {
 /// Throws a ValueError if a tile is too large for that many warps.
 CudaKernel emit_kernel(const Program& program, const std::vector<Pattern>& parameters, int warps);
 
-/// Defines a struct in `expertile::device` whose call operator is the program, for another kernel
-/// to use. Throws a ValueError that names the cause unless the program computes one scalar from its
-/// parameters alone.
-std::string emit_functor(const Program& program, std::string_view name);
-
 }  // namespace expertile::tile

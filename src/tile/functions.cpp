@@ -171,11 +171,29 @@ std::vector<Function> make_functions() {
 
 void Function::apply(std::span<const Elements* const> arguments, Elements& results) const {
   std::size_t size = 1;
-  for (const Elements* argument : arguments) size = std::max(size, argument->size());
+  std::array<std::span<const Bits>, 4> views;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    views[i] = *arguments[i];
+    size = std::max(size, views[i].size());
+  }
   results.resize(size);
+  apply(views.data(), results);
+}
+
+void Function::apply(const std::span<const Bits>* arguments, std::span<Bits> results) const {
   if (rounding != FE_TONEAREST) std::fesetround(rounding);
-  loop(host, arguments.data(), results);
+  loop(host, arguments, results);
   if (rounding != FE_TONEAREST) std::fesetround(FE_TONEAREST);
+}
+
+std::string Function::cuda_member(std::string_view member, std::string_view expression) const {
+  std::vector<std::string> declared;
+  for (const Scalar parameter : parameters) {
+    declared.push_back(
+        text("{} {}", traits(parameter).cuda_name, std::string(1, 'a' + declared.size())));
+  }
+  return text("  static __device__ __forceinline__ {} {}({}) { return {}; }\n",
+              traits(result).cuda_name, member, declared, expression);
 }
 
 const std::vector<Function>& functions() {

@@ -26,11 +26,16 @@ struct Function {
   Scalar result;
   std::string cuda;  ///< An expression in the parameters a, b, c and d.
   Erased host;
-  void (*loop)(Erased host, const Elements* const* arguments, Elements& results);
+  void (*loop)(Erased host, const std::span<const Bits>* arguments, std::span<Bits> results);
   int rounding;  ///< The mode of <cfenv> in which `host` runs.
 
   /// `results` is none of the arguments.
   void apply(std::span<const Elements* const> arguments, Elements& results) const;
+  /// The same in the caller's memory. Arguments repeat, as `Elements` do.
+  void apply(const std::span<const Bits>* arguments, std::span<Bits> results) const;
+
+  /// A static member of a CUDA struct, with this one's types, which returns `expression`.
+  std::string cuda_member(std::string_view member, std::string_view expression) const;
 };
 
 /// Sorted by name. libdevice's have names that start with kLibdevicePrefix.

@@ -66,8 +66,8 @@ struct Op {
   }
 };
 
-/// The arguments of the body are the kernel's parameters. A body with results is a function of
-/// scalars, to be compiled into another kernel.
+/// The arguments of the body are the kernel's parameters. A body with results is a function, to
+/// become a `Formula`.
 struct Program {
   std::string name;
   std::vector<Type> types;

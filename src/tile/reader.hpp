@@ -77,13 +77,7 @@ class Reader {
     const auto [entry, is_new] = function_names_.try_emplace(&function);
     if (!is_new) return entry->second;
     entry->second = out_.fresh_name(function.name.substr(function.name.find('.') + 1) + '_');
-    Strings parameters;
-    for (const Scalar parameter : function.parameters) {
-      parameters.push_back(
-          text("{} {}", cuda_name(parameter), std::string(1, 'a' + parameters.size())));
-    }
-    functions_ += text("  static __device__ __forceinline__ {} {}({}) { return {}; }\n",
-                       cuda_name(function.result), entry->second, parameters, function.cuda);
+    functions_ += function.cuda_member(entry->second, function.cuda);
     return entry->second;
   }
 

@@ -82,11 +82,12 @@ class Table {
   /// One loop serves all rows of a signature. The call through a pointer also keeps the compiler
   /// from moving arithmetic across a change of the rounding mode.
   template <class Result, class... Parameters>
-  static void loop(Function::Erased erased, const Elements* const* arguments, Elements& results) {
+  static void loop(Function::Erased erased, const std::span<const Bits>* arguments,
+                   std::span<Bits> results) {
     const auto host = reinterpret_cast<Result (*)(Parameters...)>(erased);
     [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
-      const std::array data{arguments[kIndex]->data()...};
-      const std::array last{(arguments[kIndex]->size() - 1)...};
+      const std::array data{arguments[kIndex].data()...};
+      const std::array last{(arguments[kIndex].size() - 1)...};
       std::size_t i = 0;
       for (Bits& result : results) {
         result = to_bits(host(from_bits<Parameters>(data[kIndex][i & last[kIndex]])...));

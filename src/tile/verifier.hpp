@@ -20,10 +20,6 @@ class Verifier {
     check(parameters.size() <= kMaxParameters,
           text("a kernel takes at most {} parameters", kMaxParameters));
     visit(program_.body, 0);
-    const auto is_scalar = [&](Id id) { return shape(id).rank() == 0; };
-    check(std::ranges::all_of(parameters, is_scalar) &&
-              std::ranges::all_of(program_.body.results, is_scalar),
-          "a parameter or a result cannot be a tile");
   }
 
  private:

@@ -222,7 +222,7 @@ TEST_P(ExpertsTest, HowWeightsAreHeldDoesNotMatter) {
     const auto changed = [&](const Projection& projection) -> Projection {
       return change(std::get<QuantizedTensor>(projection));
     };
-    return build({changed(weights.gate), changed(weights.up), changed(weights.down)}, device());
+    return build({changed(*weights.gate), changed(weights.up), changed(weights.down)}, device());
   };
   const Experts plain = build(weights, device());
   const Batch batch(plain, kBf16, 30, 2);

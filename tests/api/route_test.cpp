@@ -60,7 +60,7 @@ class RouteTest : public DeviceTest {
   static void expect_like_reference(const Tensor& logits, const Routing& routing,
                                     const std::optional<Tensor>& bias = {}) {
     SCOPED_TRACE(fmt::format("{} {}, top {}, {} of {} groups", logits.shape().str(),
-                             name_of(routing.score), routing.top_k, routing.top_groups,
+                             routing.score.name(), routing.top_k, routing.top_groups,
                              routing.groups));
     const Chosen chosen = run(logits, routing, bias);
     const reference::Routes expected = reference::route(logits, routing, bias);

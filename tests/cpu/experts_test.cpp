@@ -139,8 +139,7 @@ TEST_P(CpuTarget, BitsDependOnNeitherBatchNorThreads) {
 
 TEST_P(CpuTarget, PackedWeightsTakeTheirStoredSize) {
   const ExpertWeights weights = random_experts(2, 96, 48, 7);
-  EXPECT_EQ(Experts(weights.gate, weights.up, weights.down).weight_bytes(),
-            2 * 3 * 96 * 48 * 9 / 16);
+  EXPECT_EQ(Experts(weights).weight_bytes(), 2 * 3 * 96 * 48 * 9 / 16);
 }
 
 TEST(CpuExperts, TakesWeightsOfAnyAlignment) {

@@ -38,16 +38,30 @@ TEST_F(LayerKernels, Fp8) {
   expect_clean(cuda::Experts::sources(spec, cuda::Experts::default_tiles(spec, h100())));
 }
 
+TEST_F(LayerKernels, WithEveryOption) {
+  ops::ExpertsSpec spec{.hidden = 2880,
+                        .intermediate = 1872,
+                        .activation = ClampedSwiglu{7, 1.702F, 1},
+                        .device = Device::cuda(),
+                        .gate_up_biases = true,
+                        .down_biases = true};
+  const std::vector widest{cuda::Experts::default_tiles(spec, h100()).back()};
+  expect_clean(cuda::Experts::sources(spec, widest));
+  spec.activation = Activation::kRelu2;
+  spec.weights_on_input = true;
+  expect_clean(std::span<const jit::KernelSource>(cuda::Experts::sources(spec, widest)).first(1));
+}
+
 TEST_F(LayerKernels, Router) {
-  expect_clean(cuda::Router::sources(256, 7168, {}, false, h100()));
-  expect_clean(cuda::Router::sources(60, 2896, {}, false, h100()));
+  expect_clean(cuda::Router::sources({.experts = 256}, 7168, h100()));
+  expect_clean(cuda::Router::sources({.experts = 60, .gates_shared = true}, 2896, h100()));
 }
 
 TEST_F(LayerKernels, Portable) {
   expect_clean_experts(2896, 1872, Encoding::kNvfp4, a100());
   expect_clean_experts(7168, 2048, Encoding::kFloat16, l40());
   expect_clean_experts(2048, 768, Encoding::kNvfp4, rtx5090());
-  expect_clean(cuda::Router::sources(256, 7168, {}, false, rtx3090()), rtx3090());
+  expect_clean(cuda::Router::sources({.experts = 256}, 7168, rtx3090()), rtx3090());
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "cuda/route.hpp"
 
+#include "ops/floats.hpp"
 #include "reference/reference.hpp"
 #include "support/devices.hpp"
 #include "support/kernel_quality.hpp"
@@ -14,8 +15,14 @@ constexpr Routing kGrouped{
     .top_k = 8, .score = Score::kSigmoid, .renormalize = true, .groups = 8, .top_groups = 4};
 
 TEST_F(CompileTest, RoutingKernelsAreClean) {
-  expect_clean(Selector::sources(256, kGrouped, true));
-  expect_clean(Selector::sources(8, {.top_k = 2, .precision = Precision::kInput}, false));
+  expect_clean(Selector::sources({.experts = 256, .routing = kGrouped, .bias = {0}}));
+  expect_clean(
+      Selector::sources({.experts = 8, .routing = {.top_k = 2, .precision = Precision::kInput}}));
+  expect_clean(Selector::sources({.experts = 32,
+                                  .routing = {.top_k = 4},
+                                  .logit_bias = {0},
+                                  .expert_scales = {0},
+                                  .expert_table = {0}}));
   expect_clean(cuda::route_sources(384, {.top_k = 6, .score = Score::kSqrtSoftplus},
                                    DType::kFloat32, DType::kFloat32));
   expect_clean(cuda::route_sources(512, {.top_k = 22}, DType::kFloat16, DType::kBFloat16));
@@ -56,7 +63,7 @@ struct SelectorRun {
 
   jit::Gpu gpu{0};
   Tensor bias = normal(DType::kBFloat16, {kExperts}, 1, 0.1);
-  Selector selector{gpu, kExperts, kGrouped, bias, {}};
+  Selector selector{gpu, {kExperts, kGrouped, ops::floats_of(bias)}, {}};
   Tensor ids;
   Tensor weights;
   Tensor loads = filled(DType::kInt64, {kExperts}, 7).to(kGpu);

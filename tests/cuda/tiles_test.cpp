@@ -32,9 +32,8 @@ class GpuTiles : public GpuTest {
   static void expect_all_agree(const ExpertWeights& weights, DType dtype) {
     const Device device = Device::cuda();
     const jit::Gpu gpu(0);
-    const ops::ExpertsSpec spec =
-        ops::describe_experts(weights.gate, weights.up, weights.down, {.device = device});
-    const ops::ExpertMatrices matrices{matrices_of(weights.gate, kExperts),
+    const ops::ExpertsSpec spec = ops::describe_experts(weights, {.device = device});
+    const ops::ExpertMatrices matrices{matrices_of(*weights.gate, kExperts),
                                        matrices_of(weights.up, kExperts),
                                        matrices_of(weights.down, kExperts)};
     std::vector<double> chosen;

@@ -83,7 +83,7 @@ class CheckpointTest : public test::FolderTest {
   void expect_loads(const fs::path& from) const {
     const LayerWeights layer = read_layer(from);
     for (const Projection* weights :
-         {&layer.experts.gate, &layer.experts.up, &layer.experts.down}) {
+         {&*layer.experts.gate, &layer.experts.up, &layer.experts.down}) {
       for (int expert = 0; expert < kExperts; ++expert) {
         EXPECT_THAT(reference::values(*weights, expert), Each(1.5));
       }
@@ -130,7 +130,7 @@ TEST_F(CheckpointTest, EachMatrixKeepsItsOwnGlobalScale) {
   save();
   const ExpertWeights experts = read_layer(folder).experts;
   EXPECT_THAT(reference::values(experts.up, 1), Each(12));
-  EXPECT_THAT(reference::values(experts.gate, 1), Each(1.5));
+  EXPECT_THAT(reference::values(*experts.gate, 1), Each(1.5));
   EXPECT_THAT(reference::values(experts.up, 2), Each(1.5));
 }
 

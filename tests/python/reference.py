@@ -1,7 +1,7 @@
 """The layer in plain float64 PyTorch on the CPU. It calls nothing of the library."""
 
 import torch
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import linear, silu, softplus
 
 import expertile as et
 
@@ -58,14 +58,26 @@ def balance_loss(logits, routing, ids):
     return count * (load * shares.mean(dim=0)).sum()
 
 
-def experts(projections, x, ids, weights):
-    """`projections` is (gate, up, down), `x` is [T, H], and `ids` and `weights` are [T, k]."""
+def swiglu(gate, up):
+    return silu(gate) * up
+
+
+def experts(projections, x, ids, weights, activation=swiglu, weights_on_input=False, **biases):
+    """`projections` is (gate or None, up, down), `x` is [T, H], `ids` and `weights` are [T, k]."""
     x, ids, weights = values(x), ids.cpu(), values(weights)
+    names = ("gate_bias", "up_bias", "down_bias")
+    *first, down = (
+        (values(matrices), values(biases.get(name, torch.zeros(matrices.shape[:2]))))
+        for matrices, name in zip(projections, names, strict=True)
+        if matrices is not None
+    )
     y = torch.zeros_like(x)
-    for expert, (gate, up, down) in enumerate(zip(*map(values, projections), strict=True)):
+    for expert in range(len(down[0])):
         tokens, slots = torch.where(ids == expert)
-        outputs = (silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)) @ down.T
-        y.index_add_(0, tokens, weights[tokens, slots, None] * outputs)
+        weight = weights[tokens, slots, None]
+        before, after = (weight, 1) if weights_on_input else (1, weight)
+        inputs = [linear(before * x[tokens], w[expert], b[expert]) for w, b in first]
+        y.index_add_(0, tokens, after * linear(activation(*inputs), *(t[expert] for t in down)))
     return y
 
 

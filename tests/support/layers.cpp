@@ -63,10 +63,7 @@ Tensor Guarded::tensor(DType dtype, const Shape& shape) const {
 }
 
 Experts build(const ExpertWeights& weights, Device device, bool batch_invariant) {
-  return {weights.gate,
-          weights.up,
-          weights.down,
-          {.batch_invariant = batch_invariant, .device = device}};
+  return Experts(weights, {.batch_invariant = batch_invariant, .device = device});
 }
 
 Tensor run(const Experts& experts, const Tensor& x, const Tensor& ids, const Tensor& weights) {

@@ -11,6 +11,7 @@
 #include "support/kernel_quality.hpp"
 #include "tile/builder.hpp"
 #include "tile/emitter.hpp"
+#include "tile/formula.hpp"
 
 namespace expertile::tile {
 namespace {
@@ -150,30 +151,10 @@ TEST_F(TileEmitter, NamesOnlyFunctionsThatCudaHas) {
   jit::KernelSource source = source_of([](const Value& base) { store(base, 0); });
   for (const Overload& overload : libdevice_overloads()) {
     const auto call = [&](const Values& in) { return Values{libdevice(overload.name, in)}; };
-    source.definitions += emit_functor(trace("f", overload.parameters, call, false),
-                                       text("F{}", source.definitions.size()));
+    source.definitions += elementwise_formula(trace("f", overload.parameters, call, false))
+                              .cuda_struct(text("F{}", source.definitions.size()));
   }
   expect_clean({&source, 1});
-}
-
-TEST_F(TileEmitter, PrintsAnElementwiseFunctionAsAFunctor) {
-  const auto swiglu = [](const Values& in) {
-    const Value gate = minimum(in[0], 7.0);
-    return Values{gate * math("sigmoid", {1.702 * gate}) * (clamp(in[1], -7.0, 7.0) + 1)};
-  };
-  const std::string user = R"(struct User {
-    struct Params { float* x; };
-    static constexpr int kThreads = 32, kBlocksPerSm = 1;
-    static __device__ void run(const Params& p) { p.x[0] = expertile::device::Clamped()(p.x[0], p.x[1]); }
-  };)";
-  const jit::KernelSource source{
-      "k", kCudaHeader, "User",
-      emit_functor(trace("f", {kFloat32, kFloat32}, swiglu, false), "Clamped") + user};
-  expect_clean({&source, 1});
-
-  const Program impure = trace("f", {}, [](const Values&) { return Values{program_id(0)}; }, false);
-  EXPECT_THAT(message_of<ValueError>([&] { emit_functor(impure, "F"); }),
-              HasSubstr("cannot use program_id"));
 }
 
 }  // namespace

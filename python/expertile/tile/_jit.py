@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
+from expertile._core import Activation, Score
 from expertile.tile import _native, _types
 from expertile.tile._arguments import CPU, Constant, Guard, Pointer, constant, describe, guard
 from expertile.tile._expressions import fill, plain
@@ -106,6 +107,33 @@ class JITFunction:
     def trace(self, *arguments: Any, **options: Any) -> Traced:
         """Traces the kernel as a launch with these arguments would, but does not run it."""
         return Traced(self._plan(arguments, options))
+
+    @property
+    def arity(self) -> int:
+        """The number of its parameters that have no default."""
+        return len(self._annotations) - len(self._defaults)
+
+    def as_activation(self) -> Activation:
+        return _native.activation(self.fn.__name__, self.arity, self._one_result)
+
+    def as_score(self) -> Score:
+        return _native.score(self.fn.__name__, self.arity, self._one_result)
+
+    def __reduce__(self) -> str:
+        """It is pickled and copied by name, as a plain function is."""
+        return self.fn.__qualname__
+
+    def _one_result(self, arguments: list[tensor]) -> tensor:
+        token = _watches.set({})
+        try:
+            result = self(*arguments)
+        finally:
+            _watches.reset(token)
+        if not isinstance(result, tensor):
+            raise TypeError(
+                f"{self.fn.__name__} returns {type(result).__name__}, expected one tile"
+            )
+        return result
 
     def _launch(self, grid: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         plan = self._plan(arguments, options)

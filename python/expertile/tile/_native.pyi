@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from expertile._core import Activation, Score
 from expertile.tile._tensor import Operand, tensor
 
 _Operands: TypeAlias = Sequence[Operand]
@@ -151,3 +152,5 @@ def for_range(
 def while_loop(
     initial: _Operands, condition: Callable[[_Tensors], Operand], body: _Body, /
 ) -> _Tensors: ...
+def activation(name: str, arity: int, body: Callable[[_Tensors], tensor], /) -> Activation: ...
+def score(name: str, arity: int, body: Callable[[_Tensors], tensor], /) -> Score: ...

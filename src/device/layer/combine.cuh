@@ -27,10 +27,12 @@ struct Combine {
     // The GEMM ahead of us let us start only when all before it had ended.
     const int top_k = params.ids.top_k;
     const Choice mine = lane < top_k ? choice(params, token * top_k + lane) : Choice{-1, 0.0F};
+    const ExpertResults& results = params.results;
+    const float shared_weight =
+        results.shared_weights == nullptr ? 1.0F : results.shared_weights[token];
     wait_for_previous_kernel();
 
     const bool inside = channel < kHidden;
-    const ExpertResults& results = params.results;
     const auto shared_part = [&](int part) {
       const bool wanted = inside && part < results.shared_parts;
       return wanted ? load(results.shared, part * params.tokens + token, channel) : Chunk{};
@@ -49,8 +51,9 @@ struct Combine {
         add(sums, __shfl_sync(~0U, mine.weight, first + i), chunks[i]);
       }
     }
-    add(sums, 1.0F, first_shared);
-    for (int part = 1; part < results.shared_parts; ++part) add(sums, 1.0F, shared_part(part));
+    add(sums, shared_weight, first_shared);
+    for (int part = 1; part < results.shared_parts; ++part)
+      add(sums, shared_weight, shared_part(part));
     if (inside) store(static_cast<T*>(params.y) + int64_t{token} * kHidden, channel, sums);
   }
 
@@ -68,14 +71,7 @@ struct Combine {
   __device__ static Choice choice(const Params& params, int slot) {
     if (params.ids[slot] < 0) return {-1, 0.0F};
     const int row = params.results.slot_rows == nullptr ? slot : params.results.slot_rows[slot];
-    switch (params.weight_type) {
-      case Params::WeightType::kBFloat16:
-        return {row, to_float(static_cast<const BFloat16*>(params.weights)[slot])};
-      case Params::WeightType::kFloat16:
-        return {row, to_float(static_cast<const Float16*>(params.weights)[slot])};
-      default:
-        return {row, static_cast<const float*>(params.weights)[slot]};
-    }
+    return {row, params.weights[slot]};
   }
 
   __device__ static Chunk load(const void* rows, int row, int channel) {

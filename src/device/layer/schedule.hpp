@@ -68,7 +68,8 @@ struct GemmParams {
   const void* tokens;
   void* out;
   bool weights_read_once;
-  const float* row_scales = nullptr;  ///< Of fp8 tokens, for each row of the output.
+  const float* row_scales = nullptr;  ///< For `Rescaled`: one for each row of the output.
+  const float* biases = nullptr;      ///< For `Biased`: [experts][weight rows, with their padding].
 };
 
 }  // namespace expertile::device

@@ -28,6 +28,14 @@ struct RouteShape {
   }
 };
 
+/// What only some layers' routers do. Each has its fields at the end of `RouteParams`.
+struct RouteExtras {
+  bool logit_bias = false;
+  bool expert_scales = false;
+  bool expert_table = false;
+  bool shared_gate = false;
+};
+
 struct RouteParams {
   /// Logit (t, e) is the sum over p of `logits[p * part_stride + t * row_stride + e * stride]`.
   const void* logits;
@@ -49,6 +57,14 @@ struct RouteParams {
   float* weights;
   /// Null, or [blocks, E]: the sum over a block's tokens of their scores, scaled to sum to one.
   float* block_shares;
+
+  const float* logit_bias;
+  const float* expert_scales;
+  const int32_t* expert_table;
+  int64_t table_rows;
+  const void* token_ids;
+  bool wide_token_ids;    ///< int64, not int32.
+  float* shared_weights;  ///< Gets the sigmoid of each token's logit E.
 };
 
 inline constexpr int kBalanceThreads = 1024;

@@ -5,13 +5,16 @@
 #include "device/ptx/launch.cuh"
 #include "device/route/groups.cuh"
 #include "device/route/params.hpp"
+#include "device/route/row.cuh"
 #include "device/topk/bitonic.cuh"
 #include "numeric/score.hpp"
 
 namespace expertile::device {
 
-/// `Rounded` is float, or the type that logits and scores are rounded to. `Bias` may be void.
-template <RouteShape kShape, class Score, class Logit, class Rounded, class Bias>
+/// `Score` is a formula of the tile language, with its `kTailRate`. `Rounded` is float, or the type
+/// that logits and scores are rounded to. `Bias` may be void.
+template <RouteShape kShape, class Score, class Logit, class Rounded, class Bias,
+          RouteExtras kExtras = RouteExtras{}>
 struct Route {
   using Params = RouteParams;
   static constexpr int kThreads = kRouteThreads;
@@ -25,7 +28,8 @@ struct Route {
   /// An odd multiple of the team's size, so that the teams of a warp use different banks.
   static constexpr int kPitch = (kItems + 1) * kLanes;
   static constexpr bool kHasBias = !kIsSame<Bias, void>;
-  static constexpr bool kMeritIsLogit = !kHasBias && kIsSame<Rounded, float>;
+  static constexpr bool kMeritIsLogit =
+      Score::kTailRate > 0 && !kHasBias && kIsSame<Rounded, float>;
   static_assert(kTokens * kLanes % kWarpLanes == 0, "a warp's teams all need a row");
 
   struct Shared {
@@ -65,28 +69,36 @@ struct Route {
     }
     __syncthreads();
 
+    if constexpr (kExtras.shared_gate) gate_shared_expert(params, first_token, tokens);
     if (warp_has_token) {
+      if constexpr (kExtras.logit_bias) add_logit_bias(shared.logits[team], params);
       score(held, shared.logits[team]);
       if constexpr (kShape.groups > 1) limit_groups(shared, held, params.top_groups, team);
       for_each_expert(
           [&](int i, int expert) { shared.rows[team].scores[expert] = held.scores[i]; });
-      choose(shared.chosen[team], held, shared.kept[team]);
-      weigh(params, shared, team, first_token + team, team < tokens);
+      float scale = params.scale;
+      if constexpr (kExtras.expert_table) {
+        scale *= look_up(shared.chosen[team], params, first_token + team, team < tokens);
+      } else {
+        choose(shared.chosen[team], held, shared.kept[team]);
+      }
+      weigh(params, shared, team, first_token + team, team < tokens, scale);
       if (params.block_shares != nullptr) scale_scores_to_one(shared, team);
     }
     if (params.block_shares != nullptr) sum_shares(params, shared, tokens);
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kLanes; }
+  using Row = TeamRow<kExperts, kLanes>;
+
+  static __device__ __forceinline__ int lane() { return Row::lane(); }
 
   /// Visits this lane's experts, and not its padding.
   template <class Visit>
   static __device__ __forceinline__ void for_each_expert(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < ceil_div(kExperts, kLanes); ++i) {
-      const int expert = i * kLanes + lane();
-      if ((i + 1) * kLanes <= kExperts || expert < kExperts) visit(i, expert);
+    for (int i = 0; i < Row::kItems; ++i) {
+      if (Row::holds(i)) visit(i, Row::index(i));
     }
   }
 
@@ -138,16 +150,27 @@ struct Route {
     }
   }
 
-  /// Item i of lane l has the number `i * kLanes + l`. Adds as a tree over the bits of that number,
-  /// the highest first, so that the result does not depend on the team's size.
-  template <int kFirst = 0, int kStep = 1, int kCount>
+  /// The last threads do this, since with few tokens they have no other work.
+  static __device__ __forceinline__ void gate_shared_expert(const Params& params,
+                                                            int64_t first_token, int tokens) {
+    const int token = kThreads - 1 - threadIdx.x;
+    if (token >= tokens) return;
+    const Logit* const first = address_of(params, first_token + token, kExperts);
+    float logit = 0.0F;
+#pragma unroll 16
+    for (int part = 0; part < params.parts; ++part) logit += first[part * params.part_stride];
+    params.shared_weights[first_token + token] = shared_weight(logit);
+  }
+
+  static __device__ __forceinline__ void add_logit_bias(float* logits, const Params& params) {
+    for_each_expert([&](int, int expert) { logits[expert] += params.logit_bias[expert]; });
+    __syncwarp();
+  }
+
+  template <int kCount>
   static __device__ __forceinline__ float team_sum(const float (&values)[kCount]) {
-    const auto add = [](float a, float b) { return __fadd_rn(a, b); };
-    float sum = values[kFirst];
-    if constexpr (kFirst + kStep < kCount) {
-      sum = add(team_sum<kFirst, 2 * kStep>(values), team_sum<kFirst + kStep, 2 * kStep>(values));
-    }
-    return kStep == 1 ? reduce_team(sum, kLanes, add) : sum;
+    return TeamRow<kCount * kLanes, kLanes>::template reduce<true>(
+        values, [](float a, float b) { return __fadd_rn(a, b); });
   }
 
   template <int kCount>
@@ -166,11 +189,9 @@ struct Route {
 
   static __device__ __forceinline__ void score(Held& held, const float* logits) {
     load_logits(held, logits);
-    const float shift = Score::kSumsToOne ? team_max(held.logits) : 0.0F;
-    for_each_expert([&](int i, int) { held.scores[i] = Score::of(held.logits[i] - shift); });
-    const float factor = Score::kSumsToOne ? quotient(1.0F, team_sum(held.scores)) : 1.0F;
-    for_each_expert(
-        [&](int i, int) { held.scores[i] = round_to<Rounded>(held.scores[i] * factor); });
+    float scores[Row::kItems];
+    Score::template of<Row>(held.logits, scores);
+    for_each_expert([&](int i, int) { held.scores[i] = round_to<Rounded>(scores[i]); });
   }
 
   template <bool kByLogit>
@@ -203,8 +224,20 @@ struct Route {
     top.finish(kLanes, chosen);
   }
 
+  /// Returns one, or NaN for a token that is not in the table.
+  static __device__ __forceinline__ float look_up(uint16_t* chosen, const Params& params,
+                                                  int64_t token, bool has_token) {
+    const int64_t id = has_token ? token_id(params.token_ids, params.wide_token_ids, token) : 0;
+    const bool is_listed = id >= 0 && id < params.table_rows;
+    for (int slot = lane(); slot < params.top_k; slot += kLanes) {
+      chosen[slot] = params.expert_table[(is_listed ? id : 0) * params.top_k + slot];
+    }
+    __syncwarp();
+    return is_listed ? 1.0F : nanf("");
+  }
+
   static __device__ __forceinline__ void weigh(const Params& params, const Shared& shared, int team,
-                                               int64_t token, bool has_token) {
+                                               int64_t token, bool has_token, float scale) {
     constexpr int kOwned = ceil_div(kSlots, kLanes);
     int experts[kOwned];
     float weights[kOwned];
@@ -223,7 +256,8 @@ struct Route {
       const int slot = i * kLanes + lane();
       if (!has_token || slot >= params.top_k) break;
       params.ids[token * params.top_k + slot] = experts[i];
-      params.weights[token * params.top_k + slot] = weights[i] * params.scale;
+      params.weights[token * params.top_k + slot] =
+          weights[i] * scale * (kExtras.expert_scales ? params.expert_scales[experts[i]] : 1.0F);
     }
   }
 
@@ -232,11 +266,13 @@ struct Route {
   static __device__ __forceinline__ void scale_to_one(float (&scores)[kCount],
                                                       const float (&logits)[kCount]) {
     float sum = team_sum(scores);
-    if (__any_sync(kAllLanes, sum < kVanishingScores)) {
+    if constexpr (Score::kTailRate == 0) {
+      sum = safe_divisor(sum);
+    } else if (__any_sync(kAllLanes, sum < kVanishingScores)) {
       const float best_logit = team_max(logits);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] = share_of<Score>(scores[i], logits[i], sum, best_logit);
+        scores[i] = share_of(Score::kTailRate, scores[i], logits[i], sum, best_logit);
       }
       sum = team_sum(scores);
     }

@@ -1,8 +1,7 @@
-// The instructions that traced kernels use. Addresses in global memory are integers.
+// How traced kernels reach global memory. Its addresses are integers.
 #pragma once
 
 #include "device/vector.cuh"
-#include "numeric/float8.hpp"
 
 namespace expertile::device {
 
@@ -144,94 +143,5 @@ __device__ __forceinline__ T atomic_cas(uint64_t address, T x, T expected) {
 
 __device__ __forceinline__ void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
-
-/// Within 2 ulp, over the whole range.
-__device__ __forceinline__ float quick_divide(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-/// From and to the upper 32 bits.
-__device__ __forceinline__ double rough_reciprocal(double x) {
-  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(x));
-  return x;
-}
-
-template <class T>
-inline constexpr bool kHasConversions =
-#if __CUDA_ARCH__ >= 890
-    kIsSame<T, Float8E4M3> || kIsSame<T, Float8E5M2>;
-#else
-    false;
-#endif
-
-template <class T>
-__device__ __forceinline__ float widen(T x) {
-  if constexpr (kHasConversions<T>) {
-    uint32_t halves;
-    if constexpr (kIsSame<T, Float8E4M3>) {
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t{x.bits}));
-    } else {
-      halves = x.bits << 8;
-    }
-    return to_float(Float16{static_cast<uint16_t>(halves)});
-  } else {
-    return to_float(x);
-  }
-}
-
-template <class T>
-__device__ __forceinline__ T narrow_to_nearest(float x) {
-  if constexpr (kHasConversions<T>) {
-    uint16_t pair;
-    if constexpr (kIsSame<T, Float8E4M3>) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-    } else {
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-    }
-    return {static_cast<uint8_t>(pair)};
-  } else {
-    return narrow(x, T(), false);
-  }
-}
-
-/// Four matrices of 8 rows of 16 bytes. Lanes 8i to 8i + 7 point at the rows of the i-th.
-template <bool kTranspose>
-__device__ __forceinline__ Words<4> load_matrices(const void* row) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
-  Words<4> matrices;
-  auto& x = matrices.values;
-  if constexpr (kTranspose) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(address)
-                 : "memory");
-  }
-  return matrices;
-}
-
-/// Adds the product of 16 rows and 8 columns, 32 bytes deep, to the four sums of each lane.
-template <class T, class Sum>
-__device__ __forceinline__ void multiply_fragments(const uint32_t* a, const uint32_t* b, Sum* c) {
-#define EXPERTILE_MMA(variant, sum)                                      \
-  asm("mma.sync.aligned." variant                                        \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kIsSame<T, Float16>) {
-    EXPERTILE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  } else if constexpr (kIsSame<T, BFloat16>) {
-    EXPERTILE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  } else if constexpr (kIsSame<T, float>) {
-    EXPERTILE_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
-  } else {
-    EXPERTILE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-  }
-}
 
 }  // namespace expertile::device

@@ -2,8 +2,9 @@
 // one instruction moves.
 #pragma once
 
+#include "device/ptx/mma.cuh"
 #include "device/tile/ptx.cuh"
-#include "numeric/wrapping.hpp"
+#include "device/tile/scalar.cuh"
 
 #ifdef __CUDACC_RTC__
 // The emitter declares variables for values that a kernel may not read.
@@ -26,11 +27,6 @@ __device__ __forceinline__ auto raw_bits() {
 
 template <int kBytes>
 using RawBits = decltype(raw_bits<kBytes>());
-
-template <class T>
-__device__ __forceinline__ T from_bits(uint64_t bits) {
-  return bit_cast<Vector<T, 8 / sizeof(T)>>(bits).values[0];
-}
 
 template <int kCount, class T>
 __device__ __forceinline__ auto pack(const T* run) {
@@ -94,12 +90,6 @@ __device__ __forceinline__ T from_lane(T value, int lane) {
   return value;
 }
 
-/// Toward zero, with the last bit set if that lost anything, so that it can be narrowed again.
-__device__ __forceinline__ float round_to_odd(double x) {
-  const float narrowed = __double2float_rz(x);
-  return narrowed == x ? narrowed : bit_cast<float>(bit_cast<uint32_t>(narrowed) | 1);
-}
-
 __device__ __forceinline__ void fail_assertion(const char* message, const char* line) {
   __assertfail(message, line, 0, "a tile kernel", 1);
 }
@@ -136,9 +126,12 @@ struct Product {
     const int row = threadIdx.x % 8;
     outer += 8 * outer_half;
     k += 16 / sizeof(T) * k_half;
-    return load_matrices<!kAlongDepth>(
+    Words<4> matrices;
+    load_matrices<!kAlongDepth>(
+        matrices.values,
         kAlongDepth ? tile + (batch * kExtent + outer + row) * row_pitch<T>(kAllDepth) + k
                     : tile + (batch * kAllDepth + k + row) * row_pitch<T>(kExtent) + outer);
+    return matrices;
   }
 
   /// A lane's sums are ordered by batch, 16 rows, 8 columns, and then as mma.sync has them.
@@ -167,8 +160,8 @@ struct Product {
               fragment<kAllRows, kAAlongDepth>(a, batch, top + 16 * i, minor, k, major);
 #pragma unroll
           for (int j = 0; j < kColumns / 8; ++j) {
-            multiply_fragments<T>(rows.values, columns[j / 2].values + j % 2 * 2,
-                                  sums + 4 * ((batch * kRows / 16 + i) * kColumns / 8 + j));
+            mma<T>(sums + 4 * ((batch * kRows / 16 + i) * kColumns / 8 + j), rows.values,
+                   columns[j / 2].values + j % 2 * 2);
           }
         }
       }
