@@ -1,4 +1,4 @@
-"""Times NVFP4 experts on a GPU, beside their floor and their peers, and checks every output row.
+"""Times quantised experts on a GPU, beside their floor and their peers, and checks every row.
 
 A row is the median replay of a CUDA graph whose calls have other tokens and routing each. Its
 error is the worst relative error of an output row of the last replay, against float64.
@@ -22,7 +22,7 @@ from torch import Tensor
 import expertile as et
 from harness import inputs, reference, timing
 from harness.inputs import Batch, Projections
-from harness.models import MODELS
+from harness.models import MODELS, WEIGHT_BYTES
 from harness.timing import Call, Contender
 
 DEVICE = "cuda"
@@ -50,6 +50,7 @@ class Table:
         self.setting = {
             "gpu": torch.cuda.get_device_name(),
             "backend": et.backends()[1].name,
+            "format": options.format,
             "dtype": options.dtype,
             "activations": options.activations,
             "routing": "skewed" if options.skewed else "uniform",
@@ -85,11 +86,11 @@ def make_cells(
     whole_layer: bool = False,
 ) -> Iterator[Cell]:
     expected = iter(reference.expected_outputs(projections, list(chain(*graphs)), shared))
+    assert isinstance(projections.down, et.QuantizedTensor)
+    weight_bytes = WEIGHT_BYTES[projections.down.format]
+    floor_of = partial(MODELS[name].floor, whole_layer=whole_layer, weight_bytes=weight_bytes)
     for batches in graphs:
-        floor = statistics.mean(
-            MODELS[name].floor(len(batch.x), len(batch.ids.unique()), whole_layer=whole_layer)
-            for batch in batches
-        )
+        floor = statistics.mean(floor_of(len(one.x), len(one.ids.unique())) for one in batches)
         yield Cell(name, batches, list(islice(expected, len(batches))), floor)
 
 
@@ -104,7 +105,9 @@ def measure_layer(
     bias = 1e-3 * torch.randn(model.experts, device=DEVICE) if has_bias else None
     shared = None
     if model.shared_width:
-        shared = inputs.random_projections(1, model.hidden, model.shared_width, DEVICE)
+        shared = inputs.random_projections(
+            1, model.hidden, model.shared_width, DEVICE, table.options.format
+        )
     activations = table.options.activations
     shared_experts = et.Experts(*shared, activations=activations) if shared else None
     layer = et.MoE(router, model.routing, experts, shared_experts, bias)
@@ -145,7 +148,9 @@ def measure_model(table: Table, name: str, options: argparse.Namespace) -> bool:
     model = MODELS[name]
     dtype = getattr(torch, options.dtype)
     torch.manual_seed(0)
-    projections = inputs.random_projections(model.experts, model.hidden, model.intermediate, DEVICE)
+    projections = inputs.random_projections(
+        model.experts, model.hidden, model.intermediate, DEVICE, options.format
+    )
     torch.cuda.empty_cache()  # The packed weights need memory that PyTorch does not hold.
     experts = et.Experts(*projections, activations=options.activations)
     if experts.weight_bytes < 2 * torch.cuda.get_device_properties().L2_cache_size:
@@ -184,6 +189,7 @@ def parse_options() -> argparse.Namespace:
     add("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 8192])
     add("--skewed", action="store_true", help="some experts get ten times the mean, half none")
     add("--layer", action="store_true", help="also time the whole MoE, and eager calls on the host")
+    add("--format", choices=WEIGHT_BYTES, default="nvfp4", help="of the weights")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the tokens")
     add("--activations", choices=["exact", "fp8"], default="exact")
     add("--rest", type=float, default=0.5, help="seconds before each row (default: %(default)s)")
@@ -192,6 +198,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if min(options.tokens) < 1 or options.rest < 0:
         parser.error("--tokens must be positive, and --rest must not be negative")
+    if "humming" in options.peers and options.format != "nvfp4":
+        parser.error("--peers humming needs --format nvfp4")
     return options
 
 

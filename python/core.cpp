@@ -95,8 +95,9 @@ void bind_quantization(nb::module_& module) {
           WithoutGil());
   module.def("quantized_shapes", [](const Tensor& weight, std::string_view format) {
     const QuantizedShapes shapes = quantized_shapes(weight.shape(), parse_format(format));
-    return nb::make_tuple(to_tuple(shapes.codes), to_tuple(shapes.scales),
-                          to_tuple(shapes.global_scale));
+    return nb::make_tuple(nb::make_tuple(to_tuple(shapes.codes), name_of(shapes.codes_dtype)),
+                          nb::make_tuple(to_tuple(shapes.scales), name_of(shapes.scales_dtype)),
+                          nb::make_tuple(to_tuple(shapes.global_scale), name_of(DType::kFloat32)));
   });
   module.def(
       "quantize",

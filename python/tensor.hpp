@@ -34,6 +34,7 @@ inline constexpr auto kElements = std::to_array<std::pair<nb::dlpack::dtype, DTy
     {element(Code::UInt, 8), DType::kUInt8},
     {element(Code::Float8_E4M3FN, 8), DType::kFloat8E4M3},
     {element(Code::Float4_E2M1FN, 4, 2), DType::kUInt8},
+    {element(Code::Float8_E8M0FNU, 8), DType::kUInt8},
 });
 
 /// The first row of `kElements` for which `matches(element, dtype)` holds.

@@ -67,6 +67,25 @@ std::int64_t swizzled_position(std::int64_t row, std::int64_t column, std::int64
   return ((tile * 32 + row % 32) * 4 + row / 32 % 4) * 4 + column % 4;
 }
 
+/// The columns under one scale.
+std::int64_t block_width(const QuantizedTensor& quantized) {
+  if (quantized.format() == Format::kNvfp4) return 16;
+  if (quantized.format() == Format::kMxfp4) return 32;
+  if (quantized.format() == Format::kFp8) return 128;
+  return quantized.shape()[-1] / quantized.scales().shape()[-1];
+}
+
+/// In the order in which they are stored.
+Values scale_values(const QuantizedTensor& quantized) {
+  static const Values kE4m3s = table_of(256, e4m3);
+  static const Values kPowers =
+      table_of(256, [](int byte) { return byte == 255 ? kNan : std::ldexp(1, byte - 127); });
+  if (size_of(quantized.scales().dtype()) > 1) return values(quantized.scales());
+  const Values& table = quantized.format() == Format::kMxfp4 ? kPowers : kE4m3s;
+  return decode_all<std::uint8_t>(quantized.scales().to(Device::cpu()),
+                                  [&](unsigned byte) { return table[byte]; });
+}
+
 QuantizedTensor matrix_of(const QuantizedTensor& stack, std::int64_t index) {
   const std::int64_t count = stack.shape()[0];
   const Tensor& global = stack.global_scale();
@@ -107,32 +126,40 @@ Values values(const Tensor& tensor) {
 }
 
 Values values(const QuantizedTensor& quantized) {
-  static const Values kCodes = table_of(16, [](unsigned code) { return kE2m1.finite(code); });
-  static const Values kScales = table_of(256, e4m3);
   const Shape shape = quantized.shape();
   Values result(shape.product());
   if (result.empty()) return result;
 
-  const Tensor codes = quantized.codes().to(Device::cpu());
-  const Tensor scales = quantized.scales().to(Device::cpu());
+  const Format format = quantized.format();
+  const Values code_values = table_of(format == Format::kFp8 ? 256 : 16, [&](unsigned code) {
+    if (format == Format::kFp8) return e4m3(code);
+    return format == Format::kInt4 ? code - 8.0 : kE2m1.finite(code);
+  });
+  const Tensor stored_codes = quantized.codes().to(Device::cpu());
+  const auto code_at = [&, bytes = stored_codes.data_as<std::uint8_t>()](std::int64_t i) {
+    return code_values[format == Format::kFp8 ? bytes[i] : bytes[i / 2] >> (i % 2 * 4) & 15];
+  };
+  const Values scales = scale_values(quantized);
   const Values globals = values(quantized.global_scale());
   const std::int64_t matrices = shape.without_last(2).product();
   const std::int64_t rows = shape[-2];
-  const std::int64_t blocks = shape[-1] / 16;
+  const std::int64_t columns = shape[-1];
+  const std::int64_t block_rows = format == Format::kFp8 ? 128 : 1;
+  const std::int64_t width = block_width(quantized);
+  const std::int64_t blocks = (columns + width - 1) / width;
   const bool swizzled = quantized.scale_layout() == ScaleLayout::kSwizzled;
 #pragma omp parallel for collapse(2) if (result.size() > 65536)
   for (std::int64_t matrix = 0; matrix < matrices; ++matrix) {
     for (std::int64_t row = 0; row < rows; ++row) {
-      const auto* const own = scales.data_as<std::uint8_t>() + matrix * (scales.size() / matrices);
+      const double* const own = &scales[matrix * (std::ssize(scales) / matrices)];
       const double global = globals[globals.size() == 1 ? 0 : matrix];
+      const std::int64_t start = (matrix * rows + row) * columns;
       for (std::int64_t block = 0; block < blocks; ++block) {
-        const double scale =
-            kScales[own[swizzled ? swizzled_position(row, block, blocks) : row * blocks + block]];
-        const std::int64_t first = ((matrix * rows + row) * blocks + block) * 16;
-        for (std::int64_t i = first; i < first + 16; i += 2) {
-          const unsigned pair = codes.data_as<std::uint8_t>()[i / 2];
-          result[i] = kCodes[pair % 16] * scale * global;
-          result[i + 1] = kCodes[pair / 16] * scale * global;
+        const double scale = own[swizzled ? swizzled_position(row, block, blocks)
+                                          : row / block_rows * blocks + block];
+        const std::int64_t end = start + std::min(columns, (block + 1) * width);
+        for (std::int64_t i = start + block * width; i < end; ++i) {
+          result[i] = code_at(i) * scale * global;
         }
       }
     }

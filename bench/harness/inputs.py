@@ -1,6 +1,7 @@
 """Random weights, tokens and routing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -32,20 +33,28 @@ def normal_matrix(rows: int, columns: int, dtype: torch.dtype, device: str) -> T
     return torch.empty(rows, columns, dtype=dtype, device=device).normal_(std=columns**-0.5)
 
 
-def random_quantized(count: int, rows: int, columns: int, device: str) -> et.QuantizedTensor:
-    parts = [et.quantize(normal_matrix(rows, columns, torch.float32, device)) for _ in range(count)]
-    return et.QuantizedTensor(
-        torch.stack([part.codes for part in parts]),
-        torch.stack([part.scales.view(torch.uint8) for part in parts]).view(torch.float8_e4m3fn),
-        torch.stack([part.global_scale for part in parts]),
+def random_quantized(
+    count: int, rows: int, columns: int, device: str, format: str = "nvfp4"
+) -> et.QuantizedTensor:
+    parts = [
+        et.quantize(normal_matrix(rows, columns, torch.float32, device), format)
+        for _ in range(count)
+    ]
+    codes, scales = (
+        torch.stack([array.view(torch.uint8) for array in arrays]).view(arrays[0].dtype)
+        for arrays in ([part.codes for part in parts], [part.scales for part in parts])
     )
+    global_scales = torch.stack([part.global_scale for part in parts])
+    return et.QuantizedTensor(codes, scales, global_scales, format)
 
 
-def random_projections(count: int, hidden: int, width: int, device: str) -> Projections:
+def random_projections(
+    count: int, hidden: int, width: int, device: str, format: str = "nvfp4"
+) -> Projections:
     """Gate and up share their global scales, as exporters have it and as Humming needs."""
-    gate, up = (random_quantized(count, width, hidden, device) for _ in range(2))
-    up = et.QuantizedTensor(up.codes, up.scales, gate.global_scale)
-    return Projections(gate, up, random_quantized(count, hidden, width, device))
+    gate, up = (random_quantized(count, width, hidden, device, format) for _ in range(2))
+    up = replace(up, global_scale=gate.global_scale)
+    return Projections(gate, up, random_quantized(count, hidden, width, device, format))
 
 
 def _uniform_ids(model: Model, tokens: int, device: str) -> Tensor:

@@ -8,7 +8,9 @@ from expertile import Routing
 BYTES_PER_MICROSECOND = 3.02e6
 FLOP_PER_MICROSECOND = 798e6
 
-NVFP4_BYTES = 1 / 2 + 1 / 16
+# Of one weight, with its share of a scale.
+WEIGHT_BYTES = {"nvfp4": 9 / 16, "mxfp4": 17 / 32, "int4": 9 / 16, "fp8": 1 + 4 / 128**2}
+NVFP4_BYTES = WEIGHT_BYTES["nvfp4"]
 
 
 @dataclass(frozen=True)

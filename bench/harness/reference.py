@@ -25,11 +25,19 @@ def _nibble_values(device: torch.device) -> Tensor:
 
 
 def dequantize(weight: et.QuantizedTensor, expert: int) -> Tensor:
-    low, high = _nibble_values(weight.codes.device)
-    packed = weight.codes[expert].long()
-    codes = torch.stack([low[packed], high[packed]], dim=-1)
-    scales = weight.scales[expert].double() * weight.global_scale[expert].double()
-    return (codes.view(*scales.shape, 16) * scales[..., None]).flatten(1)
+    stored, scales = weight.codes[expert], weight.scales[expert].double()
+    if weight.format == "mxfp4":
+        scales = (scales - 127).exp2()
+    scales = scales * weight.global_scale[expert].double()
+    if weight.format == "fp8":
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return stored.double() * scales[: len(stored), : stored.shape[1]]
+    if weight.format == "int4":
+        codes = torch.stack([stored % 16, stored // 16], dim=-1).double() - 8
+    else:
+        low, high = _nibble_values(stored.device)
+        codes = torch.stack([low[stored.long()], high[stored.long()]], dim=-1)
+    return (codes.view(*scales.shape, -1) * scales[..., None]).flatten(1)
 
 
 def _matrix(weight: Projection, expert: int) -> Tensor:

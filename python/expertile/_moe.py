@@ -81,7 +81,7 @@ class MoE(Immutable):
         *,
         activations: str = "exact",
     ) -> "MoE":
-        """One layer of a Hugging Face checkpoint, in NVFP4 or 16 bits.
+        """One layer of a Hugging Face checkpoint, quantised or not.
 
         Args:
             folder: It holds config.json and the safetensors files.

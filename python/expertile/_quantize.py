@@ -14,14 +14,20 @@ from expertile._frameworks import Array, dtype_name
 class QuantizedTensor:
     """Matrices [..., N, K] worth code * scale * global scale. It copies nothing.
 
+    format   codes                     scales
+    "nvfp4"  e2m1 [..., N, K/2]        float8_e4m3fn [..., N, K/16]
+    "mxfp4"  e2m1 [..., N, K/2]        float8_e8m0fnu [..., N, K/32]
+    "int4"   nibble - 8 [..., N, K/2]  bfloat16, float16 or float32 [..., N, K/G]; 32 divides G
+    "fp8"    float8_e4m3fn [..., N, K] float32 [..., ceil(N/128), ceil(K/128)]
+
     Attributes:
-        codes: uint8 or float4_e2m1fn_x2 [..., N, K/2], with even k in the low nibble.
-        scales: float8_e4m3fn, or its bytes as uint8, [..., N, K/16].
+        codes: Those of four bits are uint8 or float4_e2m1fn_x2, with even k in the low nibble.
+        scales: Those of one byte may be uint8, as may the codes of "fp8".
         global_scale: A number, or float32 [...] with one for each matrix. It multiplies.
-        format: "nvfp4".
-        scale_layout: "row_major", or "swizzled" for Blackwell's padded order. Swizzled scales may
-            have any shape, and are read in its row-major order, except that CuTe's view of them,
-            [32, 4, rows/128, 4, columns/4, batch], is recognised.
+        format: One of the above.
+        scale_layout: "row_major", or for e2m1 "swizzled", Blackwell's padded order. Swizzled scales
+            may have any shape, and are read in its row-major order, except that CuTe's view of
+            them, [32, 4, rows/128, 4, columns/4, batch], is recognised.
     """
 
     codes: Array
@@ -55,7 +61,7 @@ class QuantizedTensor:
     def with_scale_layout(self, scale_layout: str) -> "QuantizedTensor":
         """The same codes and global scale, with a copy of the scales in that layout.
 
-        Swizzled scales come as [..., N, K/16], both padded with zeros, to 128 and to 4.
+        Swizzled scales have their rows and columns padded with zeros, to 128 and to 4.
         """
         call = Call("with_scale_layout", "codes", self.codes)
         native = self._native()
@@ -102,13 +108,12 @@ def finished_weight(operation: str, name: str, weight: Weight) -> WeightView:
 def quantize(weight: Array, format: str = "nvfp4") -> QuantizedTensor:
     """Rounds `weight`, [..., N, K] of float16, bfloat16 or float32, on its own device.
 
-    K is a multiple of 16. Each matrix gets its own global scale.
+    K is a multiple of 16, and for "mxfp4" and "int4" of 32. With "nvfp4", each matrix gets its own
+    global scale; with the others, that is 1.
     """
     call = Call("quantize", "weight", weight)
     shapes = _core.quantized_shapes(call.lead, instance("quantize", "format", format, str))
-    codes, _ = call.output(shapes[0], "uint8")
-    scales, _ = call.output(shapes[1], "float8_e4m3fn")
-    global_scale, _ = call.output(shapes[2], "float32")
+    codes, scales, global_scale = (call.output(shape, dtype)[0] for shape, dtype in shapes)
     result = QuantizedTensor(codes, scales, global_scale, format)
     call.run(_core.quantize, call.lead, result._native())
     return result

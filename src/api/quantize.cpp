@@ -19,7 +19,10 @@ void quantize(const Tensor& weight, const QuantizedTensor& out, Stream stream) {
       .on(weight.device())
       .shaped(shapes.codes)
       .writable();
-  Argument("quantize", "out.scales", out.scales()).writable();
+  Argument("quantize", "out.scales", out.scales()).shaped(shapes.scales).writable();
+  if (out.format() == Format::kInt4) {
+    Argument("quantize", "out.scales", out.scales()).of(shapes.scales_dtype);
+  }
   Argument("quantize", "out.global_scale", out.global_scale())
       .on(weight.device())
       .shaped(shapes.global_scale)
@@ -29,8 +32,8 @@ void quantize(const Tensor& weight, const QuantizedTensor& out, Stream stream) {
 
 QuantizedTensor quantize(const Tensor& weight, Format format, Stream stream) {
   const QuantizedShapes shapes = quantized_shapes(weight.shape(), format);
-  QuantizedTensor out(Tensor::empty(DType::kUInt8, shapes.codes, weight.device()),
-                      Tensor::empty(DType::kFloat8E4M3, shapes.scales, weight.device()),
+  QuantizedTensor out(Tensor::empty(shapes.codes_dtype, shapes.codes, weight.device()),
+                      Tensor::empty(shapes.scales_dtype, shapes.scales, weight.device()),
                       Tensor::empty(DType::kFloat32, shapes.global_scale, weight.device()), format);
   quantize(weight, out, stream);
   return out;
@@ -48,6 +51,9 @@ Tensor QuantizedTensor::dequantize(Stream stream) const {
 }
 
 void QuantizedTensor::copy_scales(ScaleLayout layout, const Tensor& out, Stream stream) const {
+  require(is_fp4(ops::encoding_of(format_)),
+          "copy_scales: the format is {}, expected nvfp4 or mxfp4, whose scales have two layouts",
+          name_of(format_));
   Argument("copy_scales", "out", out)
       .on(device())
       .of({DType::kFloat8E4M3, DType::kUInt8})

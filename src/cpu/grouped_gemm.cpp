@@ -115,15 +115,18 @@ struct Patch {
   std::int64_t panels;
 };
 
+/// The narrowest that holds such values, but for their global scale.
+DType exact_type(Encoding encoding) {
+  if (!is_quantized(encoding)) return ops::dense_type(encoding);
+  return is_fp4(encoding) ? DType::kBFloat16 : DType::kFloat32;
+}
+
 /// What every thread of a call works with, whatever the offsets hold.
 struct Plan {
   explicit Plan(const ops::GroupedGemmCall& call)
       : kernels(best_kernels()),
         b(call.b),
-        // Code times scale has six significant bits, so bfloat16 holds it.
-        operand(kernels.operand_type(
-            b, call.a == Encoding::kNvfp4 ? DType::kBFloat16 : ops::dense_type(call.a),
-            /*many_rows=*/false)),
+        operand(kernels.operand_type(b, exact_type(call.a), /*many_rows=*/false)),
         panel_rows(kPanelStrips * kernels.lanes()) {
     double block_products = 0;
     for (const GemmGroup& group : call.groups) {
@@ -155,9 +158,9 @@ class Worker {
       : plan_(plan),
         rows_(arena.take(std::min(plan.rows * plan.blocks, kSlabArea) * kBlockColumns * 4 +
                          plan.rows * kMaxRowPadding)),
-        panel_(arena.take(plan.blocks * block_row_bytes(plan.b) * plan.panel_rows)),
+        panel_(arena.take(PanelLayout{plan.b, plan.panel_rows}.bytes(plan.blocks))),
         widened_(arena.take<float>(
-            plan.b == Encoding::kNvfp4 ? plan.blocks * kBlockColumns * plan.panel_rows : 0)),
+            is_quantized(plan.b) ? plan.blocks * kBlockColumns * plan.panel_rows : 0)),
         totals_(arena.take<float>(plan.panels * plan.rows * plan.panel_rows)) {}
 
   void run(const Product& product, const Patch& patch) const {
@@ -176,9 +179,9 @@ class Worker {
     const auto index = static_cast<int>(product.b_index);
     if (const auto* packed = std::get_if<PackedTensor>(&product.group.b)) {
       const Panels& b = *static_cast<const PackedPanels&>(packed->matrices()).panels();
-      const std::int64_t block_bytes = block_row_bytes(plan_.b) * plan_.panel_rows;
+      const PanelLayout layout{plan_.b, plan_.panel_rows};
       multiply(a, product.blocks, patch, [&](std::int64_t panel, const Region& slab) {
-        return b.panel(index, patch.first_panel + panel) + slab.first_block * block_bytes;
+        return b.panel(index, patch.first_panel + panel) + layout.bytes(slab.first_block);
       });
       return a.global_scale() * b.global_scale(index, 0);
     }
@@ -221,7 +224,7 @@ class Worker {
   void add_products(std::span<const void* const> rows, const std::byte* panel, std::int64_t blocks,
                     float* totals) const {
     Encoding encoding = plan_.b;
-    if (encoding == Encoding::kNvfp4 && plan_.operand == DType::kFloat32 &&
+    if (is_quantized(encoding) && plan_.operand == DType::kFloat32 &&
         rows.size() >= kMinWidenedRows) {
       plan_.kernels.widen(encoding, panel, blocks, widened_);
       encoding = Encoding::kFloat32;

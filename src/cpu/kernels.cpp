@@ -37,20 +37,21 @@ HWY_INLINE void convert_elements(To* HWY_RESTRICT to, const From* HWY_RESTRICT f
 }
 
 template <class Format, int... kColumn>
-void widen_blocks(const std::byte* HWY_RESTRICT block, std::int64_t blocks, float* HWY_RESTRICT to,
-                  std::integer_sequence<int, kColumn...> /*columns*/) {
+void widen_blocks(const Format& format, const std::byte* panel, std::int64_t blocks,
+                  float* HWY_RESTRICT to, std::integer_sequence<int, kColumn...> /*columns*/) {
   constexpr int kLine = kPanelStrips * kLanes;
-  for (; blocks > 0; --blocks) {
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      Floats scales = hn::Set(kFloats, 1);
-      if constexpr (Format::kHasScales) scales = Format::scales(block, strip);
-      (hn::Store(hn::Mul(Format::template column<kColumn>(block, strip), scales), kFloats,
-                 to + kColumn * kLine + strip * kLanes),
-       ...);
-    }
-    block += block_row_bytes(Format::kEncoding) * kLine;
-    to += kBlockColumns * kLine;
-  }
+  for_each_block(format, panel, blocks,
+                 [&](const std::byte* block, [[maybe_unused]] const std::byte* group) HWY_ATTR {
+                   for (int strip = 0; strip < kPanelStrips; ++strip) {
+                     Floats scales = hn::Set(kFloats, 1);
+                     if constexpr (Format::kHasScales) scales = format.scales(group, strip);
+                     const Floats columns[] = {format.template column<kColumn>(block, strip)...};
+                     (hn::Store(hn::Mul(columns[kColumn], scales), kFloats,
+                                to + kColumn * kLine + strip * kLanes),
+                      ...);
+                   }
+                   to += kBlockColumns * kLine;
+                 });
 }
 
 template <class Operand>
@@ -80,9 +81,10 @@ class TargetKernels final : public Kernels {
   DType operand_type([[maybe_unused]] ops::Encoding encoding, [[maybe_unused]] DType tokens,
                      [[maybe_unused]] bool many_rows) const override {
 #if EXPERTILE_AVX512
-    const bool has_pairs = with_format(encoding, [](auto format) { return format.kHasPairs; });
+    const bool has_pairs =
+        with_format(encoding, [](const auto& format) { return format.kHasPairs; });
     if (tokens == DType::kBFloat16 && has_pairs &&
-        (has_fast_pair_products() || (many_rows && amx::available()))) {
+        (has_fast_pair_products() || (many_rows && !is_int4(encoding) && amx::available()))) {
       return tokens;
     }
 #endif
@@ -101,24 +103,24 @@ class TargetKernels final : public Kernels {
   void multiply(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
                 [[maybe_unused]] DType operand, std::span<const void* const> rows,
                 Sums& sums) const override {
-    with_format(encoding, [&]<class Format>(Format /*format*/) {
+    with_format(encoding, [&]<class Format>(const Format& format) {
 #if EXPERTILE_AVX512
       if constexpr (Format::kHasPairs) {
         if (operand == DType::kBFloat16) {
           return (has_fast_pair_products()
                       ? multiply_panel<Format, ByPair>
-                      : AmxProduct<Format>::multiply)(panel, blocks, rows, sums.values);
+                      : AmxProduct<Format>::multiply)(format, panel, blocks, rows, sums.values);
         }
       }
 #endif
-      multiply_panel<Format, ByColumn>(panel, blocks, rows, sums.values);
+      multiply_panel<Format, ByColumn>(format, panel, blocks, rows, sums.values);
     });
   }
 
   void widen(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
              float* to) const override {
-    with_format(encoding, [&]<class Format>(Format /*format*/) {
-      widen_blocks<Format>(panel, blocks, to, std::make_integer_sequence<int, kBlockColumns>());
+    with_format(encoding, [&]<class Format>(const Format& format) {
+      widen_blocks(format, panel, blocks, to, std::make_integer_sequence<int, kBlockColumns>());
     });
   }
 

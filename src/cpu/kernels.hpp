@@ -51,7 +51,7 @@ class Kernels {
   virtual void multiply(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
                         DType operand, std::span<const void* const> rows, Sums& sums) const = 0;
 
-  /// Writes `blocks` blocks of a panel as those of a float32 panel. The values stay exact.
+  /// Writes `blocks` blocks of a panel as those of a float32 panel.
   virtual void widen(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
                      float* to) const = 0;
 

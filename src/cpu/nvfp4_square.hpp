@@ -52,14 +52,14 @@ struct Nvfp4Square {
         by_block(packed_scales(magnitudes) & Bytes(is_not_zero)));
 
     for (int block = 0; block < blocks; ++block) {
+      std::memcpy(panel + slot, &packed[block], rows);
+      panel += panel_rows;
       const Words flip = spread_sign(stored, block) & 0x88888888;
       const Words keep = spread_sign(is_not_zero, block);
       for (int word = 0; word < 2; ++word, panel += 4 * panel_rows) {
         const Words line = (reorder_codes(words[2 * block + word]) ^ flip) & keep;
         std::memcpy(panel + 4 * slot, &line, 4 * rows);
       }
-      std::memcpy(panel + slot, &packed[block], rows);
-      panel += panel_rows;
     }
     return Words(magnitudes == 0x7F);
   }

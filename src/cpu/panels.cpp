@@ -16,9 +16,9 @@ Panels::Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSou
   const int panel_rows = kPanelStrips * lanes;
   const int rows_per_source = panel_rows / source_count;
 
-  blocks_ = ceil_div(shape[1] * (encoding == ops::Encoding::kNvfp4 ? 2 : 1), kBlockColumns);
+  blocks_ = ceil_div(shape[1] * columns_per_element(encoding), kBlockColumns);
   count_ = ceil_div(round_up(shape[0], kBlockColumns), rows_per_source);
-  panel_bytes_ = blocks_ * block_row_bytes(encoding) * panel_rows;
+  panel_bytes_ = PanelLayout{encoding, panel_rows}.bytes(blocks_);
   bytes_ = experts * count_ * panel_bytes_;
   memory_ = allocate(bytes_);
   for (int strip = 0; strip < experts * kPanelStrips; ++strip) {
@@ -42,7 +42,7 @@ Panels::Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSou
     }
   }
   if (first_with_nan < experts * kPanelStrips) {
-    ops::fail_nan_scale(source_of(first_with_nan).name, first_with_nan / kPanelStrips);
+    ops::fail_not_finite(source_of(first_with_nan).name, first_with_nan / kPanelStrips, encoding);
   }
 }
 

@@ -24,13 +24,14 @@ constexpr std::array<Entry, 256> table_of_bytes(Make make) {
   return table;
 }
 
-constexpr auto kScaleValues = table_of_bytes<float>(nvfp4::scale_value);
+constexpr auto kE4m3Values = table_of_bytes<float>(nvfp4::scale_value);
 
-constexpr auto kCodePairs = table_of_bytes<std::array<float, 2>>([](unsigned pair) {
-  return std::array{nvfp4::code_value(pair % 16), nvfp4::code_value(pair / 16)};
+template <Encoding kEncoding>
+constexpr auto kCodePairs = table_of_bytes<std::array<float, 2>>([](int pair) {
+  return std::array{nibble_value(kEncoding, pair % 16), nibble_value(kEncoding, pair / 16)};
 });
 
-/// The codes of a block, whose bytes lie `step` apart.
+/// Eight bytes that lie `step` apart.
 std::uint64_t load_codes(const std::byte* first, std::int64_t step) {
   std::uint64_t codes = 0;
   if (step == 1) {
@@ -40,6 +41,25 @@ std::uint64_t load_codes(const std::byte* first, std::int64_t step) {
   for (int i = 0; i < kCodeBytes; ++i)
     codes |= static_cast<std::uint64_t>(first[i * step]) << 8 * i;
   return codes;
+}
+
+/// Among eight of e4m3.
+bool has_nan_code(std::uint64_t codes) {
+  constexpr std::uint64_t kEachByte = 0x0101010101010101;
+  return (((codes & 0x7F * kEachByte) + kEachByte) & 0x80 * kEachByte) != 0;
+}
+
+void store_low_bytes(std::byte* to, std::uint32_t bits, int count) {
+  for (int i = 0; i < count; ++i) to[i] = static_cast<std::byte>(bits >> 8 * i);
+}
+
+/// Writes row `slot` of a block: one `Unit` of `codes` to each of its lines.
+template <class Unit, class Codes>
+void deal_to_lines(const Codes& codes, std::byte* block, const PanelLayout& layout, int slot) {
+  for (const Unit unit : bit_cast<std::array<Unit, sizeof(Codes) / sizeof(Unit)>>(codes)) {
+    std::memcpy(block + slot * sizeof(Unit), &unit, sizeof(Unit));
+    block += layout.rows * sizeof(Unit);
+  }
 }
 
 }  // namespace
@@ -52,9 +72,14 @@ struct StoredMatrix::ScaleRow {
   std::int64_t step;
   std::int64_t quad_step;
 
-  std::uint8_t operator[](std::int64_t block) const {
+  std::int64_t offset_of(std::int64_t block) const {
     const std::int64_t index = first + (block >> 2) * quad_step + (block & 3) * step;
-    return data[layout == nullptr ? index : layout->offset_of(index)];
+    return layout == nullptr ? index : layout->offset_of(index);
+  }
+  /// Of scales that are bytes.
+  std::uint8_t operator[](std::int64_t block) const { return data[offset_of(block)]; }
+  std::uint32_t bits(Encoding encoding, std::int64_t block) const {
+    return load_scale(encoding, data, offset_of(block));
   }
 
   bool has_contiguous_quads() const { return layout == nullptr && step == 1; }
@@ -67,7 +92,7 @@ struct StoredMatrix::ScaleRow {
 StoredMatrix::StoredMatrix(Encoding encoding, const Tensor& values, std::int64_t index)
     : encoding_(encoding),
       rows_(values.shape()[-2]),
-      columns_(values.shape()[-1] * (encoding == Encoding::kNvfp4 ? 2 : 1)) {
+      columns_(values.shape()[-1] * columns_per_element(encoding)) {
   const auto size = static_cast<std::int64_t>(size_of(values.dtype()));
   values_ = values.data_as<std::byte>() + index * values.strides()[0] * size;
   row_step_ = values.strides()[-2] * size;
@@ -76,7 +101,7 @@ StoredMatrix::StoredMatrix(Encoding encoding, const Tensor& values, std::int64_t
 
 StoredMatrix::StoredMatrix(Encoding encoding, const ops::Matrix& matrix)
     : StoredMatrix(encoding, matrix.values, 0) {
-  if (encoding == Encoding::kNvfp4) set_scales(matrix.scales, matrix.scale_layout, 0);
+  if (is_quantized(encoding)) set_scales(matrix.scales, matrix.scale_layout, 0);
   global_scale_ = matrix.global_scale;
 }
 
@@ -84,7 +109,7 @@ StoredMatrix::StoredMatrix(const Tensor& dense, std::int64_t index)
     : StoredMatrix(ops::dense_encoding(dense.dtype()), dense, index) {}
 
 StoredMatrix::StoredMatrix(const QuantizedTensor& quantized, std::int64_t index)
-    : StoredMatrix(Encoding::kNvfp4, quantized.codes(), index) {
+    : StoredMatrix(ops::encoding_of(quantized), quantized.codes(), index) {
   set_scales(quantized.scales(), quantized.scale_layout(), index);
   global_scale_ = ops::strided(quantized.global_scale()).at<float>(index);
 }
@@ -92,8 +117,9 @@ StoredMatrix::StoredMatrix(const QuantizedTensor& quantized, std::int64_t index)
 void StoredMatrix::set_scales(const Tensor& scales, ScaleLayout layout, std::int64_t index) {
   scales_ = ops::strided(scales);
   swizzled_ = layout == ScaleLayout::kSwizzled;
+  scale_columns_ = columns_per_scale(encoding_, columns_, swizzled_ ? 0 : scales.shape()[-1]);
   if (swizzled_) {
-    first_scale_ = index * nvfp4::swizzled_size(rows_, columns_ / nvfp4::kBlock);
+    first_scale_ = index * nvfp4::swizzled_size(rows_, columns_ / scale_columns_);
   } else {
     first_scale_ = index * scales.strides()[0];
     scale_row_step_ = scales.strides()[-2];
@@ -108,16 +134,18 @@ int StoredMatrix::rows_in(const Region& region) const {
 StoredMatrix::ScaleRow StoredMatrix::scale_row(std::int64_t row) const {
   const auto* const data = static_cast<const std::uint8_t*>(scales_.data);
   if (!swizzled_) {
-    return {data, nullptr, first_scale_ + row * scale_row_step_, scale_step_, 4 * scale_step_};
+    return {data, nullptr, first_scale_ + row / scale_block(encoding_).rows * scale_row_step_,
+            scale_step_, 4 * scale_step_};
   }
   const bool contiguous = scales_.layout.rank == 1 && scales_.layout.strides[0] == 1;
   return {data, contiguous ? nullptr : &scales_.layout,
-          first_scale_ + nvfp4::swizzled_index(row, 0, columns_ / nvfp4::kBlock), 1,
+          first_scale_ + nvfp4::swizzled_index(row, 0, columns_ / scale_columns_), 1,
           nvfp4::kSwizzleRows * nvfp4::kSwizzleColumns};
 }
 
 std::uint32_t StoredMatrix::pack(const Region& region, const PanelRows& to) const {
   if (encoding_ == Encoding::kNvfp4) return pack_nvfp4(region, to);
+  if (is_quantized(encoding_)) return pack_groups(region, to);
   if (encoding_ == Encoding::kBFloat16) pack_dense<std::uint16_t, std::uint32_t>(region, to);
   if (encoding_ == Encoding::kFloat16) pack_dense<std::uint16_t, std::uint16_t>(region, to);
   if (encoding_ == Encoding::kFloat32) pack_dense<std::uint32_t, std::uint32_t>(region, to);
@@ -128,7 +156,7 @@ std::uint32_t StoredMatrix::pack_nvfp4(const Region& region, const PanelRows& to
   static_assert(kPanelStrips * kMaxLanes <= 32);
   constexpr int kSide = Nvfp4Square::kSide;
   const int panel_rows = to.panel_rows;
-  const int square_bytes = kSide * block_row_bytes(Encoding::kNvfp4) * panel_rows;
+  const std::int64_t square_bytes = PanelLayout{Encoding::kNvfp4, panel_rows}.bytes(kSide);
   const std::int64_t end = region.first_block + region.blocks;
   std::uint32_t nan_rows = 0;
   for (int first = 0; first < region.rows; first += kSide) {
@@ -172,6 +200,52 @@ std::uint32_t StoredMatrix::pack_nvfp4(const Region& region, const PanelRows& to
     for (int i = 0; i < real_rows; ++i) nan_rows |= std::uint32_t{is_nan[i] != 0} << (first + i);
   }
   return nan_rows;
+}
+
+std::uint32_t StoredMatrix::pack_groups(const Region& region, const PanelRows& to) const {
+  const PanelLayout layout{encoding_, to.panel_rows};
+  const bool fp8 = encoding_ == Encoding::kFp8;
+  const int block_elements = kBlockColumns / columns_per_element(encoding_);
+  const int scale_bytes = scale_block(encoding_).scale_bytes;
+  const int strip_rows = to.panel_rows / kPanelStrips;
+  const int real_rows = rows_in(region);
+  std::uint32_t bad_rows = 0;
+  for (int i = 0; i < region.rows; ++i) {
+    const int slot = to.first_row + i;
+    const std::int64_t row = region.first_row + i;
+    const bool real = i < real_rows;
+    const ScaleRow scales = real ? scale_row(row) : ScaleRow{};
+    bool finite = true;
+    std::byte* line = to.panel;
+    for (std::int64_t done = 0; done < region.blocks;) {
+      const std::int64_t column = (region.first_block + done) * kBlockColumns;
+      std::uint32_t scale = real ? scales.bits(encoding_, column / scale_columns_) : 0;
+      if (fp8) scale = bit_cast<std::uint32_t>(bit_cast<float>(scale) * kFp8Gain);
+      finite &= is_finite(scale_value(encoding_, scale));
+      if (!fp8 || slot % strip_rows == 0) {
+        store_low_bytes(line + (fp8 ? slot / strip_rows : slot) * scale_bytes, scale, scale_bytes);
+      }
+      line += layout.scale_bytes();
+
+      const std::int64_t end = std::min(region.blocks, done + layout.group_blocks());
+      for (; done < end; ++done, line += layout.block_bytes()) {
+        const std::int64_t first = (region.first_block + done) * block_elements;
+        const auto codes = [&](int element) {
+          return real ? load_codes(address(row, first + element), element_step_) : 0;
+        };
+        if (fp8) {
+          finite &= !has_nan_code(codes(0)) && !has_nan_code(codes(kCodeBytes));
+          deal_to_lines<std::uint16_t>(std::array{codes(0), codes(kCodeBytes)}, line, layout, slot);
+        } else {
+          const auto [low, high] = bit_cast<std::array<std::uint32_t, 2>>(codes(0));
+          deal_to_lines<std::uint32_t>(std::array{reorder_codes(low), reorder_codes(high)}, line,
+                                       layout, slot);
+        }
+      }
+    }
+    bad_rows |= std::uint32_t{!finite} << i;
+  }
+  return bad_rows;
 }
 
 template <class Element, class Unit>
@@ -220,11 +294,23 @@ void StoredMatrix::pack_dense(const Region& region, const PanelRows& to) const {
 void StoredMatrix::decode(std::int64_t row, std::int64_t first_block, std::int64_t blocks,
                           float* to) const {
   const ScaleRow scales = scale_row(row);
+  const auto& pairs =
+      is_int4(encoding_) ? kCodePairs<Encoding::kInt4> : kCodePairs<Encoding::kNvfp4>;
   for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
-    const float scale = kScaleValues[scales[block]];
+    const float scale = encoding_ == Encoding::kNvfp4
+                            ? kE4m3Values[scales[block]]
+                            : scale_value(encoding_, scales.bits(encoding_, block * kBlockColumns /
+                                                                                scale_columns_));
+    if (encoding_ == Encoding::kFp8) {
+      for (int i = 0; i < kBlockColumns; ++i) {
+        *to++ = kE4m3Values[static_cast<std::uint8_t>(*address(row, block * kBlockColumns + i))] *
+                scale;
+      }
+      continue;
+    }
     const std::uint64_t codes = load_codes(address(row, block * kCodeBytes), element_step_);
     for (int i = 0; i < kCodeBytes; ++i, to += 2) {
-      const auto [even, odd] = kCodePairs[codes >> 8 * i & 255];
+      const auto [even, odd] = pairs[codes >> 8 * i & 255];
       to[0] = even * scale;
       to[1] = odd * scale;
     }
@@ -234,7 +320,7 @@ void StoredMatrix::decode(std::int64_t row, std::int64_t first_block, std::int64
 void StoredMatrix::read(const Region& region, const Kernels& kernels, DType type, std::byte* to,
                         std::int64_t stride) const {
   constexpr std::int64_t kPiece = 1024;
-  const bool dense = encoding_ != Encoding::kNvfp4;
+  const bool dense = !is_quantized(encoding_);
   const DType stored_type = dense ? ops::dense_type(encoding_) : DType::kFloat32;
   const auto stored_size = static_cast<std::int64_t>(size_of(stored_type));
   const auto size = static_cast<std::int64_t>(size_of(type));

@@ -35,8 +35,8 @@ class StoredMatrix {
 
   float global_scale() const { return global_scale_; }
 
-  /// Writes a region in the layout of layout.hpp, which has no NaN scale. Returns a bit for each
-  /// row of the region that has one.
+  /// Writes a region in the layout of layout.hpp, in which all is finite. Returns a bit for each
+  /// row of the region that has a scale or a code that is not.
   std::uint32_t pack(const Region& region, const PanelRows& to) const;
 
   /// Writes the rows of a region as `type`, `stride` bytes apart, without the global scale. The
@@ -58,6 +58,7 @@ class StoredMatrix {
   ScaleRow scale_row(std::int64_t row) const;
 
   std::uint32_t pack_nvfp4(const Region& region, const PanelRows& to) const;
+  std::uint32_t pack_groups(const Region& region, const PanelRows& to) const;
   template <class Element, class Unit>
   void pack_dense(const Region& region, const PanelRows& to) const;
   void decode(std::int64_t row, std::int64_t first_block, std::int64_t blocks, float* to) const;
@@ -65,13 +66,14 @@ class StoredMatrix {
   ops::Encoding encoding_;
   std::int64_t rows_;
   std::int64_t columns_;
-  // An element is a dense value or a pair of codes. Steps are in bytes.
+  // An element is a dense value or a byte of codes. Steps are in bytes.
   const std::byte* values_;
   std::int64_t row_step_;
   std::int64_t element_step_;
 
   Strided scales_;
   bool swizzled_ = false;
+  std::int64_t scale_columns_ = 1;  ///< Under one scale.
   /// Row-major scales have the three strides below. Swizzled ones start at an index into `scales_`.
   std::int64_t first_scale_ = 0;
   std::int64_t scale_row_step_ = 0;

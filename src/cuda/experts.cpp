@@ -49,7 +49,7 @@ std::vector<DType> token_types(const ops::ExpertsSpec& spec) {
   for (const auto& [dtype, dense] : {std::pair{DType::kBFloat16, Encoding::kBFloat16},
                                      std::pair{DType::kFloat16, Encoding::kFloat16}}) {
     const auto fits = [dense = dense](Encoding stored) {
-      return stored == Encoding::kNvfp4 || stored == dense;
+      return is_quantized(stored) || stored == dense;
     };
     if (fits(spec.gate_up) && fits(spec.down)) types.push_back(dtype);
   }
@@ -204,6 +204,10 @@ const Experts::Kernels& Experts::kernels_for(DType dtype) const {
 std::size_t Experts::weight_bytes() const { return gate_up_.bytes() + down_.bytes(); }
 
 void Experts::check_token_type(std::string_view operation, DType dtype) const {
+  if (dtype == DType::kFloat16) {
+    gate_up_.check_float16(operation, "x");
+    down_.check_float16(operation, "x");
+  }
   if (std::ranges::find(kernels_, dtype, &Kernels::dtype) != kernels_.end()) return;
   fail<TypeError>("{}: x is {}, expected {} for these weights on a GPU", operation, dtype,
                   fmt::join(token_types(spec()), " or "));
@@ -220,10 +224,11 @@ int Experts::merged_parts(const Experts* shared) const {
   };
   if (biased(ours) || biased(theirs)) return 0;
   const std::int64_t parts = theirs.intermediate / ours.intermediate;
-  const bool cuts_cleanly =
-      parts * ours.intermediate == theirs.intermediate &&
-      (parts == 1 || (ours.intermediate % down_shape(ours).format.depth() == 0 &&
-                      gate_up_shape(ours).rows % device::kBandRows == 0));
+  const int cut = ours.down == Encoding::kFp8 ? scale_block(ours.down).columns
+                                              : down_shape(ours).format.depth();
+  const bool cuts_cleanly = parts * ours.intermediate == theirs.intermediate &&
+                            (parts == 1 || (ours.intermediate % cut == 0 &&
+                                            gate_up_shape(ours).rows % device::kBandRows == 0));
   return alike && cuts_cleanly && parts <= kMostMergedParts ? static_cast<int>(parts) : 0;
 }
 

@@ -85,7 +85,10 @@ std::vector<TilePair> candidate_tiles(const WeightShape& gate_up, const WeightSh
     return tiles_for(shape.format, gpu, shape.format.to_fp8 ? kFp8Tiles : kNvfp4Tiles, kDenseTiles);
   };
   std::vector<TilePair> pairs(kNvfp4Tiles.size());
-  for (std::size_t i = 0; i < pairs.size(); ++i) pairs[i] = {tiles(gate_up)[i], tiles(down)[i]};
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    TilePair& pair = pairs[i] = {tiles(gate_up)[i], tiles(down)[i]};
+    pair.gate_up.tokens = pair.down.tokens = std::min(pair.gate_up.tokens, pair.down.tokens);
+  }
   return pairs;
 }
 

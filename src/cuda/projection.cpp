@@ -19,7 +19,7 @@ jit::KernelSource GemmSpec::source() const {
     return jit::KernelSource{
         name, "device/layer/projection.cuh",
         fmt::format("Gemm<Projection<{}, {}, {}, {}, {}, {}>>", source_of(config), weights.rows,
-                    weights.k, weights.unit_type(dtype), token_source, epilogue),
+                    weights.k, unit_type(weights.format, dtype), token_source, epilogue),
         activation == nullptr ? "" : activation->cuda_struct("Activation")};
   };
   const std::string_view type = type_name(dtype);

@@ -23,13 +23,23 @@ jit::Launch launch_of(std::int64_t blocks) {
 
 }  // namespace
 
-std::array<jit::KernelSource, 3> quantize_sources(DType dtype) {
-  const auto of = [&](std::string_view kernel) {
-    return fmt::format("{}<{}>", kernel, type_name(dtype));
+std::vector<jit::KernelSource> quantize_sources(DType dtype, Format format) {
+  const auto of = [&](std::string_view kernel, std::string_view more = "") {
+    return fmt::format("{}<{}{}>", kernel, type_name(dtype), more);
   };
-  return {{{"quantize_find_largest", kHeader, of("FindLargest")},
-           {"quantize_round_blocks", kHeader, of("RoundBlocks")},
-           {"quantize_global_scales", kHeader, of("WriteGlobalScales")}}};
+  switch (format) {
+    case Format::kMxfp4:
+      return {{"quantize_mxfp4", kHeader, of("RoundOwnBlocks", ", RoundToMxfp4")}};
+    case Format::kInt4:
+      return {{"quantize_int4", kHeader, of("RoundOwnBlocks", ", RoundToInt4")}};
+    case Format::kFp8:
+      return {{"quantize_fp8", kHeader, of("RoundFp8Blocks")}};
+    case Format::kNvfp4:
+      break;
+  }
+  return {{"quantize_find_largest", kHeader, of("FindLargest")},
+          {"quantize_round_blocks", kHeader, of("RoundBlocks")},
+          {"quantize_global_scales", kHeader, of("WriteGlobalScales")}};
 }
 
 jit::KernelSource dequantize_source() { return {"dequantize", kHeader, "Dequantize"}; }
@@ -38,21 +48,29 @@ jit::KernelSource copy_scales_source() { return {"copy_scales", kHeader, "CopySc
 
 void quantize(const jit::Gpu& gpu, const Tensor& weight, const QuantizedTensor& out,
               Stream stream) {
-  const auto sources = quantize_sources(weight.dtype());
-  const jit::Kernel find_largest(gpu, sources[0]);
-  const jit::Kernel round_blocks(gpu, sources[1]);
-  const jit::Kernel write_global_scales(gpu, sources[2]);
-
-  const MatrixGrid grid = grid_of(weight.shape(), nvfp4::kBlock);
+  std::vector<jit::Kernel> kernels;
+  for (const jit::KernelSource& source : quantize_sources(weight.dtype(), out.format())) {
+    kernels.emplace_back(gpu, source);
+  }
+  const MatrixGrid grid = grid_of(out.scales().shape(), 1);
   const device::QuantizeParams params{.grid = grid,
                                       .weight = ops::strided(weight),
+                                      .rows = weight.shape()[-2],
+                                      .columns = weight.shape()[-1],
                                       .codes = out.codes().data_as<std::uint8_t>(),
                                       .scales = out.scales().data_as<std::uint8_t>(),
                                       .largest = out.global_scale().data_as<std::uint32_t>()};
-  gpu.fill(params.largest, 0, out.global_scale().bytes(), stream);
-  find_largest(launch_of(grid.runs()), params, stream);
-  round_blocks(launch_of(grid.runs()), params, stream);
-  write_global_scales(launch_of(ceil_div(grid.matrices, MatrixGrid::kThreads)), params, stream);
+  if (out.format() == Format::kFp8) {
+    kernels[0]({.blocks = out.scales().size(), .threads = device::QuantizeParams::kFp8Threads},
+               params, stream);
+  } else if (out.format() == Format::kNvfp4) {
+    gpu.fill(params.largest, 0, out.global_scale().bytes(), stream);
+    kernels[0](launch_of(grid.runs()), params, stream);
+    kernels[1](launch_of(grid.runs()), params, stream);
+    kernels[2](launch_of(ceil_div(grid.matrices, MatrixGrid::kThreads)), params, stream);
+  } else {
+    kernels[0](launch_of(grid.runs()), params, stream);
+  }
 }
 
 void dequantize(const jit::Gpu& gpu, const QuantizedTensor& weight, const Tensor& out,
@@ -66,7 +84,7 @@ void dequantize(const jit::Gpu& gpu, const QuantizedTensor& weight, const Tensor
 
 void copy_scales(const jit::Gpu& gpu, const QuantizedTensor& weight, ScaleLayout layout,
                  const Tensor& out, Stream stream) {
-  const nvfp4::Matrices matrices = ops::matrices_of(weight);
+  const QuantizedMatrices matrices = ops::matrices_of(weight);
   const device::CopyScalesParams params{
       .grid = {.matrices = out.shape().without_last(2).product(), .pieces = matrices.scale_quads()},
       .weight = matrices,

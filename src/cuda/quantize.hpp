@@ -1,7 +1,7 @@
 // Quantising and dequantising on a GPU. Each compiles its kernels on its first call.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "expertile/quantize.hpp"
 #include "jit/kernel.hpp"
@@ -9,7 +9,7 @@
 namespace expertile::cuda {
 
 /// In the order in which they run.
-std::array<jit::KernelSource, 3> quantize_sources(DType dtype);
+std::vector<jit::KernelSource> quantize_sources(DType dtype, Format format);
 jit::KernelSource dequantize_source();
 jit::KernelSource copy_scales_source();
 

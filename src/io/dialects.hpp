@@ -28,17 +28,26 @@ struct ModuleShape {
   int parts = 1;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
+  bool interleaved = false;  ///< The rows of the parts alternate.
+  bool transposed = false;   ///< Columns come before rows, except in gpt-oss's blocks.
 };
 
 /// One [rows, columns] matrix, as a view of the files.
 struct StoredMatrix {
   Weight weight;
   const StoredTensor* values;  ///< Holds its dense values or its codes.
+
+  /// Such as "nvfp4" or "BF16".
+  std::string encoding() const;
 };
 
-/// The matrices of `module`, in the order in which they are stored.
+/// Whether any tool's tensors of `module` are there.
+bool has_weights(const Shards& shards, const std::string& module);
+
+/// The matrices of `module`, by expert and then by part. `scans_scales` reads every block scale, to
+/// name the tensor of one that is not finite; packing would name only its expert.
 std::vector<StoredMatrix> read_module(Shards& shards, const std::string& module,
-                                      const ModuleShape& shape);
+                                      const ModuleShape& shape, bool scans_scales = true);
 
 /// Whether a tensor serves only to quantise activations, which are left unquantised here.
 bool is_activation_scale(std::string_view name);

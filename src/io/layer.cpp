@@ -26,12 +26,12 @@ auto first_that(const Options& options, const Test& test) {
   return found != options.end() ? *found : options.front();
 }
 
-void check_alike(const std::vector<StoredMatrix>& matrices, const StoredTensor& first) {
+void check_alike(const std::vector<StoredMatrix>& matrices, const StoredMatrix& first) {
   for (const StoredMatrix& matrix : matrices) {
-    if (matrix.values->type != first.type) {
+    if (matrix.encoding() != first.encoding()) {
       matrix.values->refuse(fmt::format(
           "is {}, expected {} like {}: gate and up, and all experts, must share a format",
-          matrix.values->type, first.type, first.name));
+          matrix.encoding(), first.encoding(), first.values->name));
     }
   }
 }
@@ -76,7 +76,7 @@ class BlockReader {
   }
 
   bool has(std::string_view pattern) const {
-    return !pattern.empty() && shards_.has_module(module(pattern));
+    return !pattern.empty() && has_weights(shards_, module(pattern));
   }
 
   /// Prefers names that are all there, since alternatives may have some in common.
@@ -121,9 +121,9 @@ class BlockReader {
     const auto gate = read_projection(names.gate, widening);
     const auto up = fused ? gate : read_projection(names.up, widening);
     const auto down = read_projection(names.down, {count, 1, config_.hidden, width});
-    check_alike(gate, *gate.front().values);
-    check_alike(up, *gate.front().values);
-    check_alike(down, *down.front().values);
+    check_alike(gate, gate.front());
+    check_alike(up, gate.front());
+    check_alike(down, down.front());
     return {.gate = weights_of(gate, 0, widening.parts),
             .up = weights_of(up, widening.parts - 1, widening.parts),
             .down = weights_of(down)};

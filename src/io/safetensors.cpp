@@ -61,6 +61,12 @@ Shape parse_shape(const Json& list) {
   return Shape(extents);
 }
 
+void check_bytes(const StoredTensor& tensor, std::uint64_t needed) {
+  if (tensor.end - tensor.begin == needed) return;
+  tensor.refuse(fmt::format("has {} bytes, expected {} for {} {}", tensor.end - tensor.begin,
+                            needed, tensor.type, tensor.shape));
+}
+
 StoredTensor parse_entry(const std::shared_ptr<const MappedFile>& file, std::string_view name,
                          const Json& entry, std::uint64_t data_start) {
   const std::vector<Json> offsets = entry["data_offsets"].elements();
@@ -74,11 +80,7 @@ StoredTensor parse_entry(const std::shared_ptr<const MappedFile>& file, std::str
                       .begin = data_start + begin,
                       .end = data_start + end};
   if (const std::optional<DType> dtype = dtype_of(tensor.type)) {
-    const auto needed = tensor.shape.product() * static_cast<std::int64_t>(size_of(*dtype));
-    if (end - begin != needed) {
-      tensor.refuse(fmt::format("has {} bytes, expected {} for {} {}", end - begin, needed,
-                                tensor.type, tensor.shape));
-    }
+    check_bytes(tensor, tensor.shape.product() * size_of(*dtype));
   }
   return tensor;
 }
@@ -113,11 +115,16 @@ bool StoredTensor::is(DType dtype) const { return type == kTypes[dtype]; }
 const StoredTensor& StoredTensor::of(std::initializer_list<DType> dtypes,
                                      std::string_view role) const {
   std::vector<std::string_view> expected;
-  for (const DType dtype : dtypes) {
-    if (is(dtype)) return *this;
-    expected.push_back(kTypes[dtype]);
+  for (const DType dtype : dtypes) expected.push_back(kTypes[dtype]);
+  return of(expected, role);
+}
+
+const StoredTensor& StoredTensor::of(std::span<const std::string_view> types,
+                                     std::string_view role) const {
+  if (std::ranges::count(types, type) == 0) {
+    refuse(fmt::format("is {}, expected {} for {}", type, fmt::join(types, " or "), role));
   }
-  refuse(fmt::format("is {}, expected {} for {}", type, fmt::join(expected, " or "), role));
+  return *this;
 }
 
 const StoredTensor& StoredTensor::shaped(const Shape& expected) const {
@@ -128,7 +135,13 @@ const StoredTensor& StoredTensor::shaped(const Shape& expected) const {
 Tensor StoredTensor::view() const {
   const std::optional<DType> dtype = dtype_of(type);
   if (!dtype) refuse(fmt::format("is {}, expected one of {}", type, fmt::join(kTypes.names, ", ")));
-  return {file->data() + begin, *dtype, shape, shape.dense_strides(), Device::cpu(), file};
+  return view_as(*dtype, shape);
+}
+
+Tensor StoredTensor::view_as(DType dtype, const Shape& other_shape) const {
+  check_bytes(*this, other_shape.product() * size_of(dtype));
+  return {file->data() + begin,        dtype,         other_shape,
+          other_shape.dense_strides(), Device::cpu(), file};
 }
 
 void StoredTensor::refuse(std::string_view problem) const {

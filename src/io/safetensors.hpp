@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,9 +33,12 @@ struct StoredTensor {
   bool is(DType dtype) const;
   /// Throws unless the type is one of `dtypes`. `role` says what the tensor should hold.
   const StoredTensor& of(std::initializer_list<DType> dtypes, std::string_view role) const;
+  const StoredTensor& of(std::span<const std::string_view> types, std::string_view role) const;
   const StoredTensor& shaped(const Shape& expected) const;
   /// Read-only. It keeps the file mapped.
   Tensor view() const;
+  /// The same bytes as something else, which must be as many.
+  Tensor view_as(DType dtype, const Shape& other_shape) const;
 
   /// Throws "<file>: tensor <name> <problem>".
   [[noreturn]] void refuse(std::string_view problem) const;

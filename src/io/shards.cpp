@@ -79,13 +79,17 @@ bool Shards::has_module(const std::string& module) const {
 }
 
 const StoredTensor& Shards::at(std::string_view name) {
+  read_.emplace(name);
+  return peek(name);
+}
+
+const StoredTensor& Shards::peek(std::string_view name) {
   const auto found = shard_of_.find(name);
   if (found == shard_of_.end()) fail_in(listing_, "tensor {} is missing", name);
   const std::string& shard = found->second;
   if (!opened_.contains(shard) && !is_present(folder_ / shard)) {
     fail_in(folder_ / shard, "the shard is missing; {} puts tensor {} in it", kIndexFile, name);
   }
-  read_.emplace(name);
   return open(shard).at(name);
 }
 

@@ -25,6 +25,8 @@ class Shards {
   bool has_module(const std::string& module) const;
 
   const StoredTensor& at(std::string_view name);
+  /// The same, but it does not count as asked for.
+  const StoredTensor& peek(std::string_view name);
   /// The names within `module` that `at` has not been asked for.
   std::vector<std::string> unread(const std::string& module) const;
 

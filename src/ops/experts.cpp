@@ -9,7 +9,6 @@ namespace expertile {
 namespace {
 
 constexpr Names<Activations, 2> kPrecisions{"Experts: activations", {"exact", "fp8"}};
-constexpr Names<ops::Encoding, 4> kEncodings{"", {"nvfp4", "bfloat16", "float16", "float32"}};
 
 /// Far above any real model, and low enough that kernels index within a matrix in 32 bits.
 constexpr std::int64_t kMaxWidth = std::int64_t{1} << 17;
@@ -29,7 +28,7 @@ Description describe(std::string_view name, const Tensor& dense) {
 }
 
 Description describe(std::string_view /*name*/, const QuantizedTensor& quantized) {
-  return {quantized.shape(), ops::Encoding::kNvfp4, quantized.device()};
+  return {quantized.shape(), ops::encoding_of(quantized), quantized.device()};
 }
 
 Description describe(std::string_view name, const std::vector<Weight>& list) {
@@ -53,15 +52,9 @@ Description describe_projection(std::string_view name, const Projection& project
   return std::visit([&](const auto& weights) { return describe(name, weights); }, projection);
 }
 
-std::string matrix_name(std::string_view projection, std::int64_t index) {
-  if (projection == ops::kPackedProjection) return fmt::format("pack: matrix {} of weight", index);
-  return fmt::format("Experts: {} of expert {}", projection, index);
-}
-
 }  // namespace
 
 Activations parse_activations(std::string_view text) { return kPrecisions.parse(text); }
-std::string_view ops::name_of(Encoding encoding) { return kEncodings[encoding]; }
 
 ops::ExpertsSpec ops::describe_experts(const ExpertWeights& weights,
                                        const ExpertsOptions& options) {
@@ -139,8 +132,15 @@ std::vector<float> ops::deal_biases(std::span<const float> biases, int experts, 
   return dealt;
 }
 
-void ops::fail_nan_scale(std::string_view projection, int expert) {
-  fail("{} has a block scale that is NaN, expected finite scales", matrix_name(projection, expert));
+std::string ops::matrix_name(std::string_view projection, std::int64_t index) {
+  if (projection == kPackedProjection) return fmt::format("pack: matrix {} of weight", index);
+  return fmt::format("Experts: {} of expert {}", projection, index);
+}
+
+void ops::fail_not_finite(std::string_view projection, int expert, Encoding encoding) {
+  fail("{} has a {}block scale that is NaN{}, expected finite ones",
+       matrix_name(projection, expert), encoding == Encoding::kFp8 ? "code or a " : "",
+       is_fp4(encoding) ? "" : " or infinite");
 }
 
 void ops::fail_global_scale(std::string_view projection, std::int64_t expert, float scale) {

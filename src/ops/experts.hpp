@@ -4,36 +4,21 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/arena.hpp"
 #include "expertile/experts.hpp"
+#include "ops/encoding.hpp"
 
 namespace expertile::ops {
-
-/// How the values of a projection are stored.
-enum class Encoding : std::uint8_t { kNvfp4, kBFloat16, kFloat16, kFloat32 };
-
-std::string_view name_of(Encoding encoding);
-
-/// `dtype` is float16, bfloat16 or float32.
-constexpr Encoding dense_encoding(DType dtype) {
-  if (dtype == DType::kBFloat16) return Encoding::kBFloat16;
-  return dtype == DType::kFloat16 ? Encoding::kFloat16 : Encoding::kFloat32;
-}
-
-/// `encoding` is dense.
-constexpr DType dense_type(Encoding encoding) {
-  if (encoding == Encoding::kBFloat16) return DType::kBFloat16;
-  return encoding == Encoding::kFloat16 ? DType::kFloat16 : DType::kFloat32;
-}
 
 /// One [N, K] matrix as the caller gave it, with any strides and, if it comes from a file, any
 /// alignment. A GPU's back end may also get one on the host, which is then contiguous.
 struct Matrix {
-  Tensor values;  ///< Dense [N, K], or codes [N, K/2].
-  Tensor scales;  ///< [N, K/16] if row-major; contiguous if swizzled. Empty for dense values.
+  Tensor values;  ///< Dense [N, K], or codes.
+  Tensor scales;  ///< A matrix if row-major; contiguous if swizzled. Empty for dense values.
   ScaleLayout scale_layout = ScaleLayout::kRowMajor;
   float global_scale = 1.0F;  ///< Finite.
 };
@@ -119,8 +104,11 @@ std::vector<float> deal_biases(std::span<const float> biases, int experts, int p
 /// What `pack` calls its argument. The errors below take any other name for one of `Experts`.
 inline constexpr std::string_view kPackedProjection = "weight";
 
-/// For a back end that finds a NaN block scale while it packs.
-[[noreturn]] void fail_nan_scale(std::string_view projection, int expert);
+/// Such as "Experts: gate of expert 3".
+std::string matrix_name(std::string_view projection, std::int64_t index);
+
+/// For a back end that finds such a block scale, or such an FP8 code, while it packs.
+[[noreturn]] void fail_not_finite(std::string_view projection, int expert, Encoding encoding);
 [[noreturn]] void fail_global_scale(std::string_view projection, std::int64_t expert, float scale);
 
 }  // namespace expertile::ops

@@ -21,7 +21,7 @@ struct Operand {
   Device device;
   const Tensor* values;  ///< Dense values or codes; null if packed.
 
-  bool is_dense() const { return encoding != Encoding::kNvfp4; }
+  bool is_dense() const { return !is_quantized(encoding); }
   bool is_packed() const { return values == nullptr; }
   std::string_view packing() const { return is_packed() ? "packed" : "not packed"; }
 };
@@ -35,7 +35,7 @@ Operand describe(std::string_view operation, std::string_view name, const Tensor
 
 Operand describe(std::string_view /*operation*/, std::string_view /*name*/,
                  const QuantizedTensor& quantized) {
-  return {quantized.shape(), Encoding::kNvfp4, quantized.device(), &quantized.codes()};
+  return {quantized.shape(), encoding_of(quantized), quantized.device(), &quantized.codes()};
 }
 
 Operand describe(std::string_view /*operation*/, std::string_view /*name*/,
@@ -139,6 +139,13 @@ class GroupCheck {
         a_.device.is_cpu() || !a_.is_dense() || !b_.is_dense() || b_.encoding == a_.encoding,
         "{}: b is {}, expected {} like a on a GPU", name_, name_of(b_.encoding),
         name_of(a_.encoding));
+    require<TypeError>(a_.device.is_cpu() || a_.is_dense() || a_.encoding == Encoding::kNvfp4,
+                       "{}: a is {}, expected float16, bfloat16 or nvfp4 on a GPU", name_,
+                       name_of(a_.encoding));
+    require<TypeError>(
+        a_.device.is_cpu() || b_.is_dense() || b_.is_packed() || b_.encoding == Encoding::kNvfp4,
+        "{}: b is {} as it is stored, expected on a GPU what `pack` makes of it", name_,
+        name_of(b_.encoding));
 
     Argument(name_, "out", out_)
         .on(a_.device)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/encoding.hpp"
+
 namespace expertile::ops {
 
 Strided strided(const Tensor& tensor) {
@@ -23,16 +25,22 @@ Strided strided(const Tensor& tensor) {
   return {tensor.data(), layout};
 }
 
-nvfp4::Matrices matrices_of(const QuantizedTensor& quantized) {
+QuantizedMatrices matrices_of(const QuantizedTensor& quantized) {
   const Tensor& global = quantized.global_scale();
   const bool by_value = global.size() == 1 && global.device().is_cpu();
-  return {.codes = strided(quantized.codes()),
+  const Encoding encoding = encoding_of(quantized);
+  const Shape shape = quantized.shape();
+  const std::int64_t row_blocks = quantized.scales_shape(ScaleLayout::kRowMajor)[-1];
+  return {.encoding = encoding,
+          .codes = strided(quantized.codes()),
           .scales = strided(quantized.scales()),
           .global_scales = by_value ? Strided{} : strided(global),
           .only_global_scale = by_value ? *global.data_as<float>() : 0,
           .swizzled = quantized.scale_layout() == ScaleLayout::kSwizzled,
-          .rows = quantized.shape()[-2],
-          .row_blocks = quantized.shape()[-1] / nvfp4::kBlock};
+          .rows = shape[-2],
+          .columns = shape[-1],
+          .row_blocks = row_blocks,
+          .block_columns = columns_per_scale(encoding, shape[-1], row_blocks)};
 }
 
 }  // namespace expertile::ops

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "expertile/quantize.hpp"
-#include "numeric/nvfp4_matrices.hpp"
+#include "numeric/quantized_matrices.hpp"
 
 namespace expertile::ops {
 
 Strided strided(const Tensor& tensor);
-nvfp4::Matrices matrices_of(const QuantizedTensor& quantized);
+QuantizedMatrices matrices_of(const QuantizedTensor& quantized);
 
 }  // namespace expertile::ops

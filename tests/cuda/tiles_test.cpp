@@ -72,6 +72,20 @@ TEST_F(GpuTiles, Nvfp4GivesTheSameBitsUnderEach) {
   expect_all_agree(weights, DType::kFloat16);
 }
 
+TEST_F(GpuTiles, Mxfp4GivesTheSameBitsUnderEach) {
+  expect_all_agree(random_experts(kExperts, 2848, 288, 3, {Format::kMxfp4}), DType::kBFloat16);
+}
+
+TEST_F(GpuTiles, Int4GivesTheSameBitsUnderEach) {
+  const ExpertWeights weights = random_experts(kExperts, 2848, 288, 4, {Format::kInt4});
+  expect_all_agree(weights, DType::kBFloat16);
+  expect_all_agree(weights, DType::kFloat16);
+}
+
+TEST_F(GpuTiles, Fp8GivesTheSameBitsUnderEach) {
+  expect_all_agree(random_experts(kExperts, 2848, 288, 5, {Format::kFp8}), DType::kBFloat16);
+}
+
 TEST_F(GpuTiles, DenseGivesTheSameBitsUnderEach) {
   expect_all_agree(random_experts(kExperts, 840, 264, 2, DType::kBFloat16), DType::kBFloat16);
 }

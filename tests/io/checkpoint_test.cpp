@@ -196,8 +196,8 @@ TEST_F(CheckpointTest, NamesAMisshapenTensor) {
                         "has shape [2], expected [1]");
   expect_tensor_refused("experts.3.up_proj.weight_scale", filled(DType::kUInt8, {kWidth, 1}, 1),
                         "is U8, expected F8_E4M3");
-  expect_tensor_refused("gate.weight", filled(DType::kFloat8E4M3, {kExperts, kHidden}, 1),
-                        "is F8_E4M3, expected BF16 or F16 or F32");
+  expect_tensor_refused("gate.weight", filled(DType::kInt32, {kExperts, kHidden}, 1),
+                        "is I32, expected BF16 or F16 or F32");
 }
 
 TEST_F(CheckpointTest, NamesAScaleThatIsNotFinite) {
@@ -233,16 +233,17 @@ TEST_F(CheckpointTest, NamesWhatItDoesNotImplement) {
   expect_quantization_refused({{"quant_method", "gptq"}}, R"(quant_method is "gptq")");
   expect_quantization_refused({{"quant_method", "modelopt"}, {"quant_algo", "NVFP4_AWQ"}},
                               R"(quant_algo is "NVFP4_AWQ")");
-  expect_quantization_refused(
-      {{"quant_method", "compressed-tensors"}, {"format", "pack-quantized"}},
-      R"(format is "pack-quantized")");
+  expect_quantization_refused({{"quant_method", "compressed-tensors"}, {"format", "int-quantized"}},
+                              R"(format is "int-quantized")");
   expect_quantization_refused(
       {{"quant_method", "compressed-tensors"}, {"transform_config", {{"config_groups", 1}}}},
       "transform_config is");
+  expect_quantization_refused({{"quant_method", "fp8"}, {"weight_block_size", {1, 32}}},
+                              "weight_block_size is");
 
   save();
-  write("hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})");
-  expect_refused({R"(hf_quant_config.json: quantization.quant_algo is "FP8")"});
+  write("hf_quant_config.json", R"({"quantization": {"quant_algo": "INT8"}})");
+  expect_refused({R"(hf_quant_config.json: quantization.quant_algo is "INT8")"});
 }
 
 TEST_F(CheckpointTest, NamesAWrongNumber) {

@@ -80,8 +80,8 @@ def test_quantized_tensor():
         et.QuantizedTensor(codes, scales.float())
     with raises(TypeError, "QuantizedTensor: global_scale is float64, expected float32"):
         et.QuantizedTensor(codes, scales, weight.global_scale.double())
-    with raises(ValueError, 'format is "int4", expected "nvfp4"'):
-        et.QuantizedTensor(codes, scales, format="int4")
+    with raises(ValueError, 'format is "int3", expected "nvfp4"'):
+        et.QuantizedTensor(codes, scales, format="int3")
     with raises(ValueError, "quantize: weight has shape [8, 24], expected [..., N, K] with K a"):
         et.quantize(torch.zeros(8, 24))
 

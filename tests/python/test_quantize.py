@@ -1,6 +1,11 @@
 import pytest
 import torch
-from compressed_tensors.compressors import NVFP4PackedCompressor
+from compressed_tensors.compressors import (
+    FloatQuantizationCompressor,
+    MXFP4PackedCompressor,
+    NVFP4PackedCompressor,
+    PackedQuantizationCompressor,
+)
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
@@ -63,6 +68,60 @@ def test_matches_compressed_tensors_at_the_ends_of_the_type(device, dtype):
     ends = torch.tensor([limits.max, limits.tiny * 4096, limits.tiny, limits.tiny / 8])
     stack = (2 * torch.rand(4, 8, 64) - 1) * ends.view(-1, 1, 1)
     assert_same_as_compressed_tensors(stack.to(dtype), device)
+
+
+def compress_groups_of_32(weight, preset, compressor):
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights.group_size = 32
+    scale, zero = calculate_qparams(*weight.unflatten(-1, (-1, 32)).aminmax(dim=-1), scheme.weights)
+    state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+    return compressor.compress(state, scheme)
+
+
+def blocks_of_every_size(dtype):
+    """Random blocks, then some of ties, of zeros, and with maxima where MXFP4's scale steps up."""
+    sizes = torch.logspace(-8, 3.5, 256).view(-1, 1)
+    weight = torch.randn(256, 384) * sizes
+    weight[:16] = torch.randint(-24, 25, (16, 384)) / 4
+    weight[:8, ::32] = torch.tensor([6, 6.96875, 7, 7.5, -7, -7.5, 8, 15]).view(-1, 1)
+    weight[16] = 0
+    weight[17] = -0.0
+    return weight.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_mxfp4_matches_compressed_tensors(device, dtype):
+    weight = blocks_of_every_size(dtype)
+    theirs = compress_groups_of_32(weight, "MXFP4A16", MXFP4PackedCompressor)
+    ours = et.quantize(weight.to(device), "mxfp4")
+    assert torch.equal(ours.scales.cpu(), theirs["weight_scale"])
+    assert torch.equal(ours.codes.cpu(), theirs["weight_packed"])
+    typed = et.QuantizedTensor(ours.codes, ours.scales.view(torch.float8_e8m0fnu), format="mxfp4")
+    assert torch.equal(typed.dequantize(), ours.dequantize())
+
+
+def test_int4_matches_compressed_tensors(device):
+    weight = blocks_of_every_size(torch.bfloat16)
+    theirs = compress_groups_of_32(weight, "W4A16", PackedQuantizationCompressor)
+    ours = et.quantize(weight.to(device), "int4")
+    assert torch.equal(ours.scales.cpu(), theirs["weight_scale"])
+    assert torch.equal(ours.codes.cpu().view(torch.int32), theirs["weight_packed"])
+    assert ours.global_scale.item() == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fp8_matches_compressed_tensors_in_float32(device, dtype):
+    weight = blocks_of_every_size(dtype)[:200, :304]
+    weight[128:, 256:] = 0
+    padded = torch.nn.functional.pad(weight.float(), (0, 80, 0, 56))
+    blocks = padded.view(2, 128, 3, 128).transpose(1, 2).flatten(2)
+    scheme = preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+    scale, zero = calculate_qparams(*blocks.aminmax(dim=-1), scheme.weights)
+    state = {"weight": padded, "weight_scale": scale, "weight_zero_point": zero}
+    codes = FloatQuantizationCompressor.compress(state, scheme)["weight"][:200, :304]
+    ours = et.quantize(torch.stack([weight / 2, weight]).to(device), "fp8")
+    assert torch.equal(ours.scales[1].cpu(), scale)
+    assert torch.equal(ours.codes[1].cpu().view(torch.uint8), codes.view(torch.uint8))
 
 
 def test_dequantize_multiplies_by_the_global_scale(device):

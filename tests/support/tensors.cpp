@@ -90,6 +90,39 @@ ExpertWeights random_experts(std::int64_t experts, std::int64_t hidden, std::int
                       });
 }
 
+QuantizedTensor random_quantized(const Quantization& how, const Shape& shape, std::uint32_t seed,
+                                 double deviation) {
+  if (how.format == Format::kNvfp4) return random_nvfp4(shape, seed, deviation);
+  const bool fp8 = how.format == Format::kFp8;
+  QuantizedShapes shapes = quantized_shapes(shape, how.format);
+  if (how.format == Format::kInt4) {
+    shapes.scales[-1] = shape[-1] / how.int4_group;
+    shapes.scales_dtype = how.int4_scales;
+  }
+  std::mt19937 engine(seed);
+  std::uniform_real_distribution<double> octaves(-1.5, 1.5);
+  const double usual = deviation / (fp8 ? 130 : how.format == Format::kInt4 ? 6 : 3.8);
+  const auto code = [&](std::int64_t) {
+    return fp8 ? engine() % 127 + engine() % 2 * 128 : engine();
+  };
+  const auto scale = [&](std::int64_t) {
+    const double exponent = std::log2(usual) + octaves(engine);
+    if (how.format == Format::kMxfp4) return 127 + std::round(exponent);
+    return std::exp2(exponent) * (engine() % 8 == 0 ? -1 : 1);
+  };
+  Tensor codes = generate(shapes.codes_dtype, shapes.codes, code);
+  return {codes, generate(shapes.scales_dtype, shapes.scales, scale),
+          filled(DType::kFloat32, shapes.global_scale, 1), how.format};
+}
+
+ExpertWeights random_experts(std::int64_t experts, std::int64_t hidden, std::int64_t intermediate,
+                             std::uint32_t seed, const Quantization& how) {
+  return make_experts(experts, hidden, intermediate, seed,
+                      [&](const Shape& shape, std::uint32_t own_seed, double deviation) {
+                        return random_quantized(how, shape, own_seed, deviation);
+                      });
+}
+
 QuantizedTensor every_code_and_scale(float global_scale, Device device) {
   std::vector<double> codes;
   std::vector<double> scales;

@@ -28,12 +28,23 @@ std::vector<T> vector_of(const Tensor& tensor) {
 /// for each matrix. The values' deviation is near `deviation`.
 QuantizedTensor random_nvfp4(const Shape& shape, std::uint32_t seed, double deviation = 1.0);
 
+/// Likewise in any format: `quantize`'s own, or for INT4 with scales of another type or group.
+struct Quantization {
+  Format format;
+  DType int4_scales = DType::kBFloat16;
+  int int4_group = 32;
+};
+QuantizedTensor random_quantized(const Quantization& how, const Shape& shape, std::uint32_t seed,
+                                 double deviation = 1.0);
+
 /// [254, 16]: a row of all the codes under each scale that is not NaN.
 QuantizedTensor every_code_and_scale(float global_scale, Device device);
 
 /// NVFP4 experts that give results of about the size of their tokens.
 ExpertWeights random_experts(std::int64_t experts, std::int64_t hidden, std::int64_t intermediate,
                              std::uint32_t seed);
+ExpertWeights random_experts(std::int64_t experts, std::int64_t hidden, std::int64_t intermediate,
+                             std::uint32_t seed, const Quantization& how);
 /// The same, dense.
 ExpertWeights random_experts(std::int64_t experts, std::int64_t hidden, std::int64_t intermediate,
                              std::uint32_t seed, DType dtype);

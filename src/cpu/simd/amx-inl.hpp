@@ -20,7 +20,7 @@
 
 #include "cpu/amx.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/simd/instructions-inl.hpp"
+#include "cpu/simd/formats-inl.hpp"
 #include "numeric/half.hpp"
 
 #if EXPERTILE_AVX512
@@ -31,7 +31,7 @@ template <class Format>
 class AmxProduct {
  public:
   /// Sums past the last row, up to a multiple of 32, are left holding anything.
-  static void multiply(const std::byte* panel, std::int64_t blocks,
+  static void multiply(const Format& format, const std::byte* panel, std::int64_t blocks,
                        std::span<const void* const> rows, float* sums) {
     static_assert(kMaxGroupRows % kPassRows == 0 && kLanes == amx::kRows);
     const amx::Session session;
@@ -39,7 +39,7 @@ class AmxProduct {
     std::memset(sums, 0, round_up(rows.size(), kPassRows) * kSumsStride);
     for (std::int64_t first = 0; first < blocks; first += kStretchBlocks) {
       const auto count = static_cast<int>(std::min<std::int64_t>(kStretchBlocks, blocks - first));
-      product.decode(panel + first * kBlockBytes, count);
+      product.decode(format, panel + format.layout().bytes(first), count);
       for (std::size_t row = 0; row < rows.size(); row += kPassRows) {
         const std::span pass = rows.subspan(row, std::min(kPassRows, rows.size() - row));
         product.gather(pass, first, count);
@@ -54,43 +54,50 @@ class AmxProduct {
   }
 
  private:
-  static constexpr int kBlockBytes = block_row_bytes(Format::kEncoding) * kPanelStrips * kLanes;
   static constexpr int kBlockPairs = kBlockColumns / 2;
   static constexpr int kStretchBlocks = 16;
   static constexpr std::size_t kPassRows = 2 * amx::kRows;
   static constexpr int kSumsStride = kPanelStrips * amx::kRowBytes;
 
   /// A register holds two blocks, so an odd last one is followed by zeros, here and in `gather`.
-  void decode(const std::byte* block, int count) {
-    for (int i = 0; i < count; ++i, block += kBlockBytes) {
-      for (int line = 0; line < kBlockBytes; line += amx::kRowBytes) {
-        hwy::Prefetch(block + kStretchBlocks * kBlockBytes + line);
-      }
-      decode_strip(block, 0, weights_[0][i], std::make_integer_sequence<int, kBlockPairs>());
-      decode_strip(block, 1, weights_[1][i], std::make_integer_sequence<int, kBlockPairs>());
-    }
+  void decode(const Format& format, const std::byte* stretch, int count) {
+    const std::int64_t stretch_bytes = format.layout().bytes(kStretchBlocks);
+    int i = 0;
+    for_each_block(format, stretch, count,
+                   [&](const std::byte* block, const std::byte* group) HWY_ATTR {
+                     for (int line = 0; line < Format::kBlockBytes + int{Format::kHasScales};
+                          line += amx::kRowBytes) {
+                       hwy::Prefetch(block + stretch_bytes + line);
+                     }
+                     constexpr auto kPairs = std::make_integer_sequence<int, kBlockPairs>();
+                     decode_strip(format, block, group, 0, weights_[0][i], kPairs);
+                     decode_strip(format, block, group, 1, weights_[1][i], kPairs);
+                     ++i;
+                   });
     if (count % 2 == 0) return;
     for (auto& strip : weights_) std::memset(strip[count], 0, sizeof(strip[count]));
   }
 
   template <int... kPair>
-  static HWY_INLINE void decode_strip(const std::byte* block, int strip,
+  static HWY_INLINE void decode_strip(const Format& format, const std::byte* block,
+                                      const std::byte* group, int strip,
                                       std::uint32_t* HWY_RESTRICT to,
                                       std::integer_sequence<int, kPair...> /*pairs*/) {
-    const Words pairs[] = {scaled_pair<2 * kPair>(block, strip)...};
+    const Words pairs[] = {scaled_pair<2 * kPair>(format, block, group, strip)...};
     (hn::Store(pairs[kPair], kWords, to + kPair * kLanes), ...);
   }
 
   template <int kColumn>
-  static HWY_INLINE Words scaled_pair(const std::byte* block, int strip) {
+  static HWY_INLINE Words scaled_pair(const Format& format, const std::byte* block,
+                                      const std::byte* group, int strip) {
     if constexpr (Format::kHasScales) {
-      // Code times scale is exact in bfloat16, so the low half of each float is zero.
-      const Floats scales = Format::scales(block, strip);
-      const Floats even = hn::Mul(Format::template column<kColumn>(block, strip), scales);
-      const Floats odd = hn::Mul(Format::template column<kColumn + 1>(block, strip), scales);
+      // An e2m1 code times its scale is exact in bfloat16, so the low half of each float is zero.
+      const Floats scales = format.scales(group, strip);
+      const Floats even = hn::Mul(format.template column<kColumn>(block, strip), scales);
+      const Floats odd = hn::Mul(format.template column<kColumn + 1>(block, strip), scales);
       return hn::Or(hn::ShiftRight<16>(hn::BitCast(kWords, even)), hn::BitCast(kWords, odd));
     } else {
-      return Format::template pair<kColumn>(block, strip);
+      return format.template pair<kColumn>(block, strip);
     }
   }
 

@@ -26,9 +26,9 @@ struct ByColumn {
   using Operand = float;
   static constexpr int kColumns = 1;
 
-  template <class Format, int kColumn>
-  static HWY_INLINE Floats weights(const std::byte* block, int strip) {
-    return Format::template column<kColumn>(block, strip);
+  template <int kColumn, class Format>
+  static HWY_INLINE Floats weights(const Format& format, const std::byte* block, int strip) {
+    return format.template column<kColumn>(block, strip);
   }
   static HWY_INLINE Floats broadcast(const float* token) { return hn::Set(kFloats, *token); }
   static HWY_INLINE Floats add_products(Floats a, Floats b, Floats sums) {
@@ -42,9 +42,9 @@ struct ByPair {
   using Operand = BFloat16;
   static constexpr int kColumns = 2;
 
-  template <class Format, int kColumn>
-  static HWY_INLINE Words weights(const std::byte* block, int strip) {
-    return Format::template pair<kColumn>(block, strip);
+  template <int kColumn, class Format>
+  static HWY_INLINE Words weights(const Format& format, const std::byte* block, int strip) {
+    return format.template pair<kColumn>(block, strip);
   }
   static HWY_INLINE Words broadcast(const BFloat16* token) {
     std::uint32_t pair = 0;
@@ -61,18 +61,23 @@ struct ByPair {
 template <class Format, class Arithmetic, int kRows>
 class Tile {
  public:
-  static void multiply(const std::byte* panel, std::int64_t blocks, const void* const* rows,
-                       float* HWY_RESTRICT sums) {
+  static void multiply(const Format& HWY_RESTRICT format, const std::byte* panel,
+                       std::int64_t blocks, const void* const* rows, float* HWY_RESTRICT sums) {
+    constexpr int kBlockBytes = Format::kBlockBytes;
+    const int scale_bytes = format.layout().scale_bytes();
     Tile tile(rows);
     std::memset(sums, 0, sizeof(tile.partial_));
-    for (std::int64_t block = 0; block < blocks; ++block, panel += kBlockBytes) {
-      for (int line = 0; line < kBlockBytes; line += kCacheLine) {
+    [[maybe_unused]] const std::byte* group = nullptr;
+    for (std::int64_t block = 0; block < blocks; panel += kBlockBytes) {
+      if (block % Format::kGroupBlocks == 0) group = std::exchange(panel, panel + scale_bytes);
+      for (int line = 0; line < kBlockBytes + int{Format::kHasScales}; line += kCacheLine) {
         hwy::Prefetch(panel + kPrefetchDistance + line);
       }
-      tile.add_block(panel, block * kBlockColumns, Steps());
-      // Scaling a block's sum costs less than scaling its sixteen weights.
+      tile.add_block(format, panel, block++ * kBlockColumns, Steps());
+      // Scaling a group's sum costs less than scaling its weights.
       if constexpr (Format::kHasScales) {
-        tile.flush(Format::scales(panel, 0), Format::scales(panel, 1), sums);
+        if (block % Format::kGroupBlocks != 0 && block < blocks) continue;
+        tile.flush(format.scales(group, 0), format.scales(group, 1), sums);
       }
     }
     if constexpr (!Format::kHasScales) tile.flush(hn::Set(kFloats, 1), hn::Set(kFloats, 1), sums);
@@ -81,7 +86,6 @@ class Tile {
  private:
   using Operand = typename Arithmetic::Operand;
   using Steps = std::make_integer_sequence<int, kBlockColumns / Arithmetic::kColumns>;
-  static constexpr int kBlockBytes = block_row_bytes(Format::kEncoding) * kPanelStrips * kLanes;
   static constexpr int kCacheLine = 64;
   static constexpr int kPrefetchDistance = 4096;
 
@@ -94,15 +98,16 @@ class Tile {
   }
 
   template <int... kStep>
-  HWY_INLINE void add_block(const std::byte* block, std::int64_t first_column,
+  HWY_INLINE void add_block(const Format& format, const std::byte* block, std::int64_t first_column,
                             std::integer_sequence<int, kStep...> /*steps*/) {
-    (add_step<kStep * Arithmetic::kColumns>(block, first_column), ...);
+    (add_step<kStep * Arithmetic::kColumns>(format, block, first_column), ...);
   }
 
   template <int kColumn>
-  HWY_INLINE void add_step(const std::byte* block, std::int64_t first_column) {
-    const auto first = Arithmetic::template weights<Format, kColumn>(block, 0);
-    const auto second = Arithmetic::template weights<Format, kColumn>(block, 1);
+  HWY_INLINE void add_step(const Format& format, const std::byte* block,
+                           std::int64_t first_column) {
+    const auto first = Arithmetic::template weights<kColumn>(format, block, 0);
+    const auto second = Arithmetic::template weights<kColumn>(format, block, 1);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
       const auto token = Arithmetic::broadcast(rows_[row] + first_column + kColumn);
@@ -132,13 +137,13 @@ constexpr auto tiles_of_each_size(std::integer_sequence<int, kIndex...> /*indice
 
 /// Cuts `rows` into tiles of nearly equal size, since a small one spends its time decoding.
 template <class Format, class Arithmetic>
-void multiply_panel(const std::byte* panel, std::int64_t blocks, std::span<const void* const> rows,
-                    float* sums) {
+void multiply_panel(const Format& format, const std::byte* panel, std::int64_t blocks,
+                    std::span<const void* const> rows, float* sums) {
   static constexpr auto kTiles =
       tiles_of_each_size<Format, Arithmetic>(std::make_integer_sequence<int, kMaxTileRows>());
   for (std::size_t left = ceil_div(rows.size(), kMaxTileRows); left > 0; --left) {
     const std::size_t count = ceil_div(rows.size(), left);
-    kTiles[count - 1](panel, blocks, rows.data(), sums);
+    kTiles[count - 1](format, panel, blocks, rows.data(), sums);
     rows = rows.subspan(count);
     sums += count * kPanelStrips * kLanes;
   }

@@ -29,6 +29,7 @@ struct FragmentCost {
 constexpr FragmentCost kWgmma{16, 0.16, 0.31};
 constexpr FragmentCost kMma{14, 0.45, 0.55};
 constexpr double kDecodePerFragment = 3;
+constexpr double kRescalePerToken = 0.14;        ///< Of INT4: a multiplication for every fourth.
 constexpr double kLoneWarpgroupSlowdown = 1.35;  ///< With no other to fill its stalls.
 constexpr double kThinTileSlowdown = 1.12;       ///< With one unit to a warpgroup, and one block.
 constexpr double kAchievableBandwidth = 0.92;
@@ -43,10 +44,18 @@ TileConfig fitted(TileConfig config, const jit::GpuFacts& gpu) {
 
 Tiles tiles_for(UnitFormat weights, const jit::GpuFacts& gpu, const Tiles& hopper_nvfp4,
                 const Tiles& hopper_dense) {
-  const bool nvfp4 = weights.is_nvfp4();
-  Tiles tiles = nvfp4 ? hopper_nvfp4 : hopper_dense;
-  if (!gpu.runs_wgmma()) tiles = nvfp4 ? kPortableNvfp4Tiles : kPortableDenseTiles;
-  for (TileConfig& tile : tiles) tile = fitted(tile, gpu);
+  const bool quantized = is_quantized(weights.encoding);
+  Tiles tiles = quantized ? hopper_nvfp4 : hopper_dense;
+  if (!gpu.runs_wgmma()) tiles = quantized ? kPortableNvfp4Tiles : kPortableDenseTiles;
+  for (TileConfig& tile : tiles) {
+    tile = fitted(tile, gpu);
+    // Scales that meet the sums take registers, and FP8's codes take twice the room.
+    if (is_int4(weights.encoding)) tile.tokens = std::min(tile.tokens, gpu.runs_wgmma() ? 128 : 80);
+    if (weights.encoding != Encoding::kFp8) continue;
+    tile.tokens = std::min(tile.tokens, 144);
+    if (tile.blocks_per_sm > 1 || !gpu.runs_wgmma())
+      tile.stage_blocks = ceil_div(tile.stage_blocks, 2);
+  }
   return tiles;
 }
 
@@ -60,7 +69,7 @@ std::string source_of(const TileConfig& config) {
 
 int unit_bytes(UnitFormat weights) {
   if (weights.to_fp8) return device::kNvfp4AsFp8UnitBytes;
-  return weights.is_nvfp4() ? device::kNvfp4UnitBytes : device::kDenseUnitBytes;
+  return device::unit_bytes(weights.encoding);
 }
 
 jit::Launch gemm_launch(const TileConfig& config, UnitFormat weights, std::int64_t blocks) {
@@ -73,9 +82,11 @@ jit::Launch gemm_launch(const TileConfig& config, UnitFormat weights, std::int64
 double block_nanoseconds(const TileConfig& config, UnitFormat weights, double width) {
   const FragmentCost cost = config.on_hopper() ? kWgmma : kMma;
   width = std::clamp<double>(width, config.token_step, config.tokens);
-  const double decode = weights.is_nvfp4() ? kDecodePerFragment : 0;
-  const double fragment = std::max(cost.issue + decode + cost.issue_per_token * width,
-                                   cost.tensor_cores_per_token * width);
+  const double decode = is_quantized(weights.encoding) ? kDecodePerFragment : 0;
+  const double per_token =
+      cost.issue_per_token + (is_int4(weights.encoding) ? kRescalePerToken : 0);
+  const double fragment =
+      std::max(cost.issue + decode + per_token * width, cost.tensor_cores_per_token * width);
   const double bytes = config.units() * unit_bytes(weights) + width * device::kTokenBlockBytes;
   const bool thin = config.on_hopper() && config.units_each == 1 && config.blocks_per_sm == 1;
   return std::max(

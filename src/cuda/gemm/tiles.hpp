@@ -18,7 +18,6 @@ struct UnitFormat {
   // NOLINTNEXTLINE(misc-explicit-constructor): an encoding alone means exact weights.
   UnitFormat(ops::Encoding encoding, bool to_fp8 = false) : encoding(encoding), to_fp8(to_fp8) {}
 
-  bool is_nvfp4() const { return encoding == ops::Encoding::kNvfp4; }
   /// The k in a K block.
   int depth() const { return device::kBlockK * (to_fp8 ? 2 : 1); }
 };
@@ -31,7 +30,8 @@ device::TileConfig fitted(device::TileConfig config, const jit::GpuFacts& gpu);
 /// From the narrowest to the widest.
 using Tiles = std::array<device::TileConfig, 4>;
 
-/// On Hopper, the caller's own configurations for such weights; elsewhere, the portable ones.
+/// On Hopper, the caller's own configurations for such weights; elsewhere, the portable ones. The
+/// other quantised formats get those of NVFP4, cut to fit.
 Tiles tiles_for(UnitFormat weights, const jit::GpuFacts& gpu, const Tiles& hopper_nvfp4,
                 const Tiles& hopper_dense);
 

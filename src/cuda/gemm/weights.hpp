@@ -25,9 +25,10 @@ struct WeightShape {
   int units() const;
   int k_blocks() const;
   std::size_t bytes() const;
-  /// The format trait that decodes it for tokens of type `dtype`.
-  std::string unit_type(DType dtype) const;
 };
+
+/// The format trait that decodes packed weights for tokens of type `dtype`.
+std::string unit_type(UnitFormat format, DType dtype);
 
 class PackedWeights {
  public:
@@ -43,6 +44,9 @@ class PackedWeights {
   PackedWeights(const jit::Gpu& gpu, const WeightShape& shape, std::span<const Part> parts,
                 Stream stream);
 
+  /// Throws a TypeError unless these weights are exact in float16, which `argument` is.
+  void check_float16(std::string_view operation, std::string_view argument) const;
+
   device::WeightBank bank() const;
   /// The one matrix as `parts` experts, cut across its rows or along K, at whole bands or K blocks.
   device::WeightBank bank_cut_by_rows(int parts) const;
@@ -50,7 +54,14 @@ class PackedWeights {
   std::size_t bytes() const { return bytes_; }
 
  private:
+  /// How far apart the scales of one matrix are.
+  struct Span {
+    int octaves = 0;
+    std::string matrix;
+  };
+
   WeightShape shape_;
+  Span widest_;
   std::size_t bytes_;
   std::shared_ptr<void> data_;
   std::shared_ptr<void> global_scales_;

@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "cuda/copy.hpp"
-#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/weights.hpp"
 #include "cuda/grouped/maps.hpp"
 #include "cuda/grouped/operands.hpp"
 #include "cuda/kernel_sets.hpp"
@@ -22,10 +22,10 @@ using ops::Encoding;
 
 /// What the tensor cores multiply. Quantised values are exact in either type: packed ones decode
 /// faster to bfloat16, and those as stored to float16.
-std::string_view element_type(const ops::GroupedGemmCall& call) {
+DType element_type(const ops::GroupedGemmCall& call) {
   const bool half = call.a == Encoding::kFloat16 || call.b == Encoding::kFloat16 ||
                     (call.a == Encoding::kNvfp4 && call.b == Encoding::kNvfp4 && !call.b_packed);
-  return type_name(half ? DType::kFloat16 : DType::kBFloat16);
+  return half ? DType::kFloat16 : DType::kBFloat16;
 }
 
 std::int64_t product_count(const ops::GroupedGemmCall& call) {
@@ -139,17 +139,16 @@ void run(const jit::Gpu& gpu, const ops::GroupedGemmCall& call, const GroupedPla
 
 jit::KernelSource grouped_gemm_source(const ops::GroupedGemmCall& call,
                                       const device::TileConfig& tile) {
-  return {
-      "grouped_gemm", "device/grouped/products.cuh",
-      fmt::format("Gemm<Products<{}, {}{}Unit<{}>, {}Operand, {}>>", source_of(tile),
-                  call.b_packed ? "" : "Stored", call.b == Encoding::kNvfp4 ? "Nvfp4" : "Dense",
-                  element_type(call), call.b_packed ? "Packed" : "Stored", type_name(call.out))};
+  return {"grouped_gemm", "device/grouped/products.cuh",
+          fmt::format("Gemm<Products<{}, {}{}, {}Operand, {}>>", source_of(tile),
+                      call.b_packed ? "" : "Stored", unit_type(call.b, element_type(call)),
+                      call.b_packed ? "Packed" : "Stored", type_name(call.out))};
 }
 
 jit::KernelSource prepare_source(const ops::GroupedGemmCall& call) {
   return {"prepare", "device/grouped/prepare.cuh",
-          fmt::format("Prepare<{}, {}, {}>", element_type(call), call.a == Encoding::kNvfp4,
-                      call.b == Encoding::kNvfp4 && !call.b_packed)};
+          fmt::format("Prepare<{}, {}, {}>", type_name(element_type(call)),
+                      call.a == Encoding::kNvfp4, call.b == Encoding::kNvfp4 && !call.b_packed)};
 }
 
 std::size_t grouped_gemm_workspace_size(const jit::Gpu& gpu, const ops::GroupedGemmCall& call,

@@ -31,6 +31,9 @@ class Packed final : public ops::PackedMatrices {
 
   std::size_t bytes() const override { return weights_ ? weights_->bytes() : 0; }
   device::WeightBank bank() const { return weights_ ? weights_->bank() : device::WeightBank{}; }
+  void check_float16() const {
+    if (weights_) weights_->check_float16("grouped_gemm", "a");
+  }
 
  private:
   std::optional<PackedWeights> weights_;
@@ -59,6 +62,9 @@ GroupBatch::GroupBatch(const ops::GroupedGemmCall& call, const GemmGroup& group,
       a_(std::visit([&](const auto& a) { return describe(a, 1, stager); }, group.a)),
       b_(std::visit([&](const auto& b) { return describe(b, kStoredRows, stager); }, group.b)),
       out_(stager.output(group.out)) {
+  if (call.b_packed && call.a == ops::Encoding::kFloat16) {
+    static_cast<const Packed&>(std::get<PackedTensor>(group.b).matrices()).check_float16();
+  }
   if (call.a == ops::Encoding::kNvfp4) a_.gain *= kDecodedGain;
   if (!arranges_a(call)) return;
   arranged_.matrix_stride = std::int64_t{m_} * round_up(k_, device::kBlockK) * 2;

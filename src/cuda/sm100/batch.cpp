@@ -43,7 +43,7 @@ std::int64_t products_of(const GemmGroup& group, const Tensor* offsets) {
 }
 
 Matrices matrices_of(const QuantizedTensor& operand, std::uint8_t* arranged) {
-  const nvfp4::Matrices whole = ops::matrices_of(operand);
+  const QuantizedMatrices whole = ops::matrices_of(operand);
   const Tensor& scales = operand.scales();
   return {.codes = operand.codes().data_as<std::uint8_t>(),
           .matrix_stride = matrix_stride(operand.codes()),

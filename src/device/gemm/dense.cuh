@@ -10,6 +10,8 @@ template <class T>
 class DenseUnit {
  public:
   using Element = T;
+  static constexpr Encoding kEncoding =
+      kIsSame<T, BFloat16> ? Encoding::kBFloat16 : Encoding::kFloat16;
   static constexpr int kBytes = kDenseUnitBytes;
   static constexpr int kDepth = kBlockK;
   static constexpr float kGain = 1.0F;
@@ -31,7 +33,7 @@ class DenseUnit {
       Fragment fragment;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int k = first_k + step * kStepK + i / 2 * 8 + thread % 4 * 2;
+        const int k = first_k + step * kStepK + fragment_k(thread, i);
         fragment.values[i] = pair.dense_bits(i % 2, k) | pair.dense_bits(i % 2, k + 1) << 16;
       }
       reinterpret_cast<Fragment*>(unit)[step * kWarpgroup + thread] = fragment;

@@ -13,7 +13,7 @@
 // up. Rows and K are padded with zeros. No tile configuration shows in this layout.
 #pragma once
 
-#include "numeric/basics.hpp"
+#include "numeric/encoding.hpp"
 
 namespace expertile::device {
 
@@ -27,15 +27,27 @@ inline constexpr int kTokenBlockBytes = kBlockK * 2;
 /// `pack` pads K to a multiple of this many blocks; a layer's weights, to whole blocks.
 inline constexpr int kPaddedBlocks = 2;
 
-inline constexpr int kNvfp4UnitBytes = 2048 + 256;
+/// A unit's codes or values, then its scales.
+EXPERTILE_SHARED constexpr int unit_bytes(Encoding encoding) {
+  constexpr int kWeights = kUnitRows * kBlockK;
+  if (!is_quantized(encoding)) return 2 * kWeights;
+  if (encoding == Encoding::kFp8) return kWeights + 16;
+  const ScaleBlock block = scale_block(encoding);
+  return kWeights / 2 + kWeights / block.columns * block.scale_bytes;
+}
+
+inline constexpr int kNvfp4UnitBytes = unit_bytes(Encoding::kNvfp4);
 inline constexpr int kNvfp4AsFp8UnitBytes = 2 * kNvfp4UnitBytes;
-inline constexpr int kDenseUnitBytes = 8192;
+inline constexpr int kDenseUnitBytes = unit_bytes(Encoding::kBFloat16);
 
 EXPERTILE_SHARED constexpr int unit_count(int rows) { return 2 * ceil_div(rows, kBandRows); }
 
 EXPERTILE_SHARED constexpr int pair_row(int unit, int thread) {
   return unit / 2 * kBandRows + thread / 4 * 4 + unit % 2 * 2;
 }
+
+/// The first of the two k, within a step, that register `i` of a fragment holds for row `i % 2`.
+EXPERTILE_SHARED constexpr int fragment_k(int thread, int i) { return i / 2 * 8 + thread % 4 * 2; }
 
 /// Tokens are wgmma's shared-memory operand: for each K block, a row of 128 bytes for each token,
 /// with its 16-byte chunks permuted against bank conflicts. Returns the byte of element `k`.

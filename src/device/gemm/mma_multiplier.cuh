@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/gemm/pipeline.cuh"
+#include "device/gemm/running_scales.cuh"
 #include "device/gemm/sums.cuh"
 #include "device/ptx/mma.cuh"
 
@@ -22,6 +23,7 @@ __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
   const int lane = threadIdx.x % 32;
   const int lane_token = lane % 8 + lane / 16 % kOctets * 8;
   const int lane_k = lane / 8 % (2 * kSteps) * 8;
+  RunningScales<Unit, kUnits, kWidth> scales;
 
 #pragma unroll 1
   for (int stage = work.first_stage; stage < work.end_stage; ++stage, at.advance()) {
@@ -41,6 +43,10 @@ __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
         // Never true. Loads do not pass a branch, and ptxas would else start those of a whole block
         // at once, and run out of registers.
         if (kWidth > 64 && step > 0 && work.end_stage == -step) break;
+        if (scales.change_at(block * kStepsPerBlock + step)) {
+          scales.move_to(packed, step);
+          scales.convert(sums.values);
+        }
         uint32_t weights[kSteps][kUnits][4];
 #pragma unroll
         for (int i = 0; i < kSteps * kUnits; ++i) {
@@ -65,6 +71,7 @@ __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
     }
     pipe.stages.drained[at.slot()].arrive_as_warp();
   }
+  scales.finish(sums.values);
 }
 
 }  // namespace expertile::device

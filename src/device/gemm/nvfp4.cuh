@@ -3,15 +3,12 @@
 // A unit is 128 x 16 bytes of codes (a word for each thread and step), then 32 x 8 bytes of scales
 // (for each quad, two rows by four steps).
 //
-// A code needs no conversion. With its sign in bit 15 and its other bits in 8 to 6, it is the bf16
-// number code * 2^-126, subnormal 0.5 included. One multiplication by scale * 2^119 then gives the
-// weight * 2^-7, which has at most six significant bits and so is exact. fp16 gets the same product
-// from code * 2^-14 and scale * 2^7.
+// One multiplication of a bf16 code of e2m1.cuh by scale * 2^119 gives the weight * 2^-7, which has
+// at most six significant bits and so is exact. fp16 gets the same product from scale * 2^7.
 #pragma once
 
+#include "device/gemm/e2m1.cuh"
 #include "device/gemm/layout.hpp"
-#include "device/ptx/math.cuh"
-#include "numeric/nvfp4.hpp"
 
 namespace expertile::device {
 
@@ -19,6 +16,7 @@ template <class T>
 class Nvfp4Unit {
  public:
   using Element = T;
+  static constexpr Encoding kEncoding = Encoding::kNvfp4;
   static constexpr int kBytes = kNvfp4UnitBytes;
   static constexpr int kDepth = kBlockK;  ///< The k in a K block.
   /// What the sums must be multiplied by.
@@ -33,7 +31,7 @@ class Nvfp4Unit {
     const uint32_t scales = widen_scales(scales_.words[step / 2], step % 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t codes = widen_codes(extract(codes_.words[step], i));
+      const uint32_t codes = e2m1::extract<T>(codes_.words[step], i);
       fragment[i] = multiply_pairs<T>(codes, repeat_half(scales, i % 2));
     }
   }
@@ -55,8 +53,8 @@ class Nvfp4Unit {
         scales.words[step / 2] |= place_scale(scale, step % 2, half);
 #pragma unroll
         for (int i = half; i < 4; i += 2) {
-          const uint32_t byte = pair.code_byte(half, k + i / 2 * 8 + thread % 4 * 2) ^ flip;
-          codes.words[step] |= insert(place_code(byte & 15) | place_code(byte >> 4) << 16, i);
+          const uint32_t byte = pair.code_byte(half, k + fragment_k(thread, i)) ^ flip;
+          codes.words[step] |= e2m1::insert(byte, i);
         }
       }
     }
@@ -73,34 +71,7 @@ class Nvfp4Unit {
   };
 
   static constexpr int kCodeBytes = kWarpgroup * sizeof(Codes);
-  static constexpr uint32_t kCodeBits = 0x81C081C0;
-  static constexpr uint32_t kMantissaBit = 0x00400040;
   static constexpr uint32_t kScaleBits = 0x0FF00FF0;
-
-  __device__ static uint32_t place_code(uint32_t code) {
-    return (code & 8) << 12 | (code & 7) << 6;
-  }
-
-  /// Four copies of kCodeBits cannot tile a word, but these nearly do: three registers are one
-  /// shift and one mask, and the fourth has only one bit out of place.
-  __device__ static uint32_t extract(uint32_t word, int i) {
-    if (i == 0) return (word << 6) & kCodeBits;
-    if (i == 1) return (word << 2) & kCodeBits;
-    if (i == 2) return rotate_right(word, 4) & kCodeBits;
-    return and_or(word >> 8, kMantissaBit, word & (kCodeBits ^ kMantissaBit));
-  }
-
-  __device__ static uint32_t insert(uint32_t codes, int i) {
-    if (i == 0) return codes >> 6;
-    if (i == 1) return codes >> 2;
-    if (i == 2) return rotate_right(codes, 32 - 4);
-    return (codes & ~kMantissaBit) | (codes & kMantissaBit) << 8;
-  }
-
-  /// fp16 has three exponent bits fewer. Times 9 adds a copy shifted by three, with no carries.
-  __device__ static uint32_t widen_codes(uint32_t codes) {
-    return kIsSame<T, BFloat16> ? codes : (codes * 9) & 0x8E008E00;
-  }
 
   /// A scale is kept as unsigned e5m3 with bias 22, in which no e4m3 number is subnormal.
   __device__ static uint32_t place_scale(uint8_t scale, int odd_step, int half) {

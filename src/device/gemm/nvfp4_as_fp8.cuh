@@ -36,6 +36,7 @@ __device__ const Fp8Table kFp8Table;
 class Nvfp4AsFp8Unit {
  public:
   using Element = Float8E4M3;
+  static constexpr Encoding kEncoding = Encoding::kNvfp4;
   static constexpr int kBytes = kNvfp4AsFp8UnitBytes;
   static constexpr int kDepth = 2 * kBlockK;
   static constexpr float kGain = Fp8Table::kGain;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/gemm/pipeline.cuh"
+#include "device/gemm/running_scales.cuh"
 #include "device/gemm/sums.cuh"
 #include "device/ptx/pin.cuh"
 #include "device/ptx/wgmma.cuh"
@@ -38,10 +39,13 @@ class WgmmaMultiplier {
       for (int group = 0; group < kGroups; ++group) {
         if (group > 0 && group >= groups) break;
         const bool last = group + 1 == kGroups;
+        const bool rescales = Scales::change_at(group * kGroupSteps);
+        if (rescales) scales_.move_to(packed_, first_step(group));
         if (!last && first_step(group + 1) == 0) fetch(slot, block_of(group + 1));
         if (last && kLookAhead && more) open_stage();
+        if (rescales) convert_sums(group);
         start_products(slot, group);
-        if (group > 0) wgmma_wait<1>();
+        if (group > 0 && !rescales) wgmma_wait<1>();
         if (!last || kLookAhead) decode(last ? 0 : group + 1);
       }
       wgmma_wait<0>();
@@ -51,14 +55,19 @@ class WgmmaMultiplier {
         decode(0);
       }
     } while (stage < work.end_stage);
+    if constexpr (ScalesSums<Unit>) pin_sums();
+    scales_.finish(sums_.values);
   }
 
  private:
   using Unit = typename Pipe::Unit;
   static constexpr int kUnits = kConfig.units_each;
+  using Scales = RunningScales<Unit, kUnits, kWidth>;
   /// The widest tiles have no registers for more than one, and no need.
   static constexpr int kGroupSteps =
-      kUnits * kWidth > 320 ? 1 : (kUnits == 1 && kConfig.stage_blocks % 2 == 0 ? 4 : 2);
+      kUnits * kWidth > 320
+          ? 1
+          : (kUnits == 1 && kConfig.stage_blocks % 2 == 0 ? kStepsUnderOneScale<Unit> : 2);
   static constexpr int kGroups = kConfig.stage_blocks * kStepsPerBlock / kGroupSteps;
   static_assert(kGroups % 2 == 0, "the two sets of fragments alternate");
 
@@ -100,6 +109,19 @@ class WgmmaMultiplier {
     pin(fragments_[group % 2]);
   }
 
+  /// The tensor cores must have finished with the sums; another warpgroup fills that gap too.
+  __device__ __forceinline__ void convert_sums(int group) {
+    if (group > 0) wgmma_wait<0>();
+    pin_sums();
+    scales_.convert(sums_.values);
+    pin_sums();
+  }
+
+  __device__ __forceinline__ void pin_sums() {
+#pragma unroll
+    for (int i = 0; i < kUnits * kWidth / 2; ++i) pin(sums_.values[i % kUnits][i / kUnits]);
+  }
+
   __device__ __forceinline__ void start_products(int slot, int group) {
     const SharedOperand tokens(pipe_.tokens[slot]);
     wgmma_fence();
@@ -120,6 +142,7 @@ class WgmmaMultiplier {
   typename Pipe::Stages::Cursor& at_;
   int first_unit_;
   Sums<kConfig>& sums_;
+  Scales scales_;
   Unit packed_[kUnits];
   uint32_t fragments_[2][kGroupSteps][kUnits][4];
 };

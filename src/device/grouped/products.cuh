@@ -1,9 +1,8 @@
 // The grouped GEMM as a problem for the GEMM kernel. All its sizes are known only at run time.
 #pragma once
 
-#include "device/gemm/dense.cuh"
+#include "device/gemm/formats.cuh"
 #include "device/gemm/kernel.cuh"
-#include "device/gemm/nvfp4.cuh"
 #include "device/gemm/packed_loader.cuh"
 #include "device/grouped/saved_sums.cuh"
 #include "device/grouped/stored_operand.cuh"

@@ -1,10 +1,8 @@
 // A layer's matrix products, as problems for the GEMM: tokens times the weights of their experts.
 #pragma once
 
-#include "device/gemm/dense.cuh"
+#include "device/gemm/formats.cuh"
 #include "device/gemm/kernel.cuh"
-#include "device/gemm/nvfp4.cuh"
-#include "device/gemm/nvfp4_as_fp8.cuh"
 #include "device/gemm/packed_loader.cuh"
 #include "device/layer/epilogue.cuh"
 #include "device/layer/token_source.cuh"

@@ -21,6 +21,16 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
+template <class T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (kIsSame<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
 /// One half of `pair`, twice. It costs nothing as an operand of `multiply_pairs`.
 __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int half) {
   uint16_t halves[2];

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "numeric/nvfp4_matrices.hpp"
+#include "numeric/quantized_matrices.hpp"
 
 namespace expertile::device {
 
@@ -19,11 +19,15 @@ struct MatrixGrid {
 };
 
 struct QuantizeParams {
-  MatrixGrid grid;  ///< A piece is an NVFP4 block.
+  static constexpr int kFp8Threads = 1024;
+
+  MatrixGrid grid;  ///< A piece is what shares a scale.
   Strided weight;
+  int64_t rows;
+  int64_t columns;
   uint8_t* codes;
   uint8_t* scales;
-  /// The global scales' memory. It holds each matrix's largest magnitude until the last kernel.
+  /// The global scales' memory. NVFP4 keeps each matrix's largest magnitude there at first.
   uint32_t* largest;
 };
 
@@ -31,13 +35,13 @@ struct DequantizeParams {
   static constexpr int kPiece = 4;  ///< Values, which make one 16-byte store.
 
   MatrixGrid grid;
-  nvfp4::Matrices weight;
+  QuantizedMatrices weight;
   float* out;
 };
 
 struct CopyScalesParams {
   MatrixGrid grid;  ///< A piece is a quad of scales.
-  nvfp4::Matrices weight;
+  QuantizedMatrices weight;
   bool to_swizzled;
   uint8_t* out;
 };

@@ -1,8 +1,10 @@
-// Quantising is FindLargest, RoundBlocks and WriteGlobalScales in turn, after `largest` is zeroed.
+// Quantising to NVFP4 is FindLargest, RoundBlocks and WriteGlobalScales in turn, after `largest` is
+// zeroed. The other formats take one kernel each.
 #pragma once
 
 #include "device/quantize/params.hpp"
-#include "numeric/nvfp4_rounding.hpp"
+#include "device/vector.cuh"
+#include "numeric/block_rounding.hpp"
 
 namespace expertile::device {
 
@@ -38,22 +40,37 @@ __device__ __forceinline__ bool is_aligned_for(const void* address) {
   return reinterpret_cast<uint64_t>(address) % alignof(Piece) == 0;
 }
 
-template <class T>
+/// Elements from `block * kCount` on, which lie in one row.
+template <class T, int kCount>
 __device__ __forceinline__ void load_block(const Strided& weight, int64_t block,
-                                           float (&values)[nvfp4::kBlock]) {
+                                           float (&values)[kCount]) {
   struct alignas(16) Whole {
-    T values[nvfp4::kBlock];
+    T values[kCount];
   };
-  const T* const first = &weight.at<T>(block * nvfp4::kBlock);
+  const T* const first = &weight.at<T>(block * kCount);
   const int64_t step = weight.layout.strides[0];
   if (step == 1 && is_aligned_for<Whole>(first)) {
     const Whole whole = *reinterpret_cast<const Whole*>(first);
 #pragma unroll
-    for (int i = 0; i < nvfp4::kBlock; ++i) values[i] = to_float(whole.values[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = to_float(whole.values[i]);
   } else {
     const T* element = first;
 #pragma unroll
-    for (int i = 0; i < nvfp4::kBlock; ++i, element += step) values[i] = to_float(*element);
+    for (int i = 0; i < kCount; ++i, element += step) values[i] = to_float(*element);
+  }
+}
+
+/// Writes the codes of a block, at once if `all_codes` is aligned.
+template <class Word, int kCount>
+__device__ __forceinline__ void store_block(uint8_t* all_codes, int64_t block,
+                                            const Word (&codes)[kCount]) {
+  Vector<Word, kCount> whole;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) whole.values[i] = codes[i];
+  if (is_aligned_for<decltype(whole)>(all_codes)) {
+    reinterpret_cast<decltype(whole)*>(all_codes)[block] = whole;
+  } else {
+    memcpy(all_codes + block * sizeof(whole), &whole, sizeof(whole));
   }
 }
 
@@ -93,12 +110,7 @@ struct RoundBlocks {
       load_block<T>(params.weight, block, values);
       const nvfp4::Block rounded = quantizer(values);
       params.scales[block] = rounded.scale;
-      uint8_t* const codes = params.codes + block * sizeof(rounded.codes);
-      if (is_aligned_for<uint64_t>(params.codes)) {
-        *reinterpret_cast<uint64_t*>(codes) = rounded.codes;
-      } else {
-        memcpy(codes, &rounded.codes, sizeof(rounded.codes));
-      }
+      store_block<uint64_t, 1>(params.codes, block, {rounded.codes});
     });
   }
 };
@@ -114,6 +126,61 @@ struct WriteGlobalScales {
     if (matrix >= params.grid.matrices) return;
     uint32_t& slot = params.largest[matrix];
     slot = bit_cast<uint32_t>(nvfp4::Quantizer<T>(slot).global_scale());
+  }
+};
+
+/// `Round` is one of block_rounding.hpp.
+template <class T, template <class> class Round>
+struct RoundOwnBlocks {
+  using Params = QuantizeParams;
+  static constexpr int kThreads = MatrixGrid::kThreads;
+  static constexpr int kBlocksPerSm = 2;
+
+  static __device__ void run(const Params& params) {
+    const MatrixRun run(params.grid, blockIdx.x);
+    run.for_each_piece([&](int64_t within, int64_t block) {
+      float values[kRoundedColumns];
+      load_block<T>(params.weight, block, values);
+      const auto rounded = Round<T>()(values);
+      reinterpret_cast<decltype(rounded.scale)*>(params.scales)[block] = rounded.scale;
+      store_block(params.codes, block, rounded.codes);
+      if (within == 0) params.largest[run.matrix()] = bit_cast<uint32_t>(1.0F);
+    });
+  }
+};
+
+/// A thread block takes the weights under one scale, and holds them in its registers.
+template <class T>
+struct RoundFp8Blocks {
+  using Params = QuantizeParams;
+  static constexpr int kThreads = Params::kFp8Threads;
+  static constexpr int kBlocksPerSm = 1;
+
+  static __device__ void run(const Params& params) {
+    constexpr int kSide = scale_block(Encoding::kFp8).rows;
+    constexpr int kCount = kSide * kSide / kThreads;
+    const int64_t matrix = blockIdx.x / params.grid.pieces;
+    const int64_t piece = blockIdx.x % params.grid.pieces;
+    const int64_t across = ceil_div(params.columns, kSide);
+    const int64_t row = piece / across * kSide + threadIdx.x * kCount / kSide;
+    const int64_t column = piece % across * kSide + threadIdx.x * kCount % kSide;
+    const bool inside = row < params.rows && column < params.columns;
+    const int64_t own = ((matrix * params.rows + row) * params.columns + column) / kCount;
+
+    float values[kCount] = {};
+    if (inside) load_block<T>(params.weight, own, values);
+    __shared__ nvfp4::Magnitude of_warps[kThreads / 32];
+    of_warps[threadIdx.x / 32] = __reduce_max_sync(~0U, nvfp4::largest_magnitude(values, kCount));
+    __syncthreads();
+    const RoundToFp8 round(__reduce_max_sync(~0U, of_warps[threadIdx.x % 32]));
+
+    uint8_t codes[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) codes[i] = round(values[i]);
+    if (inside) store_block(params.codes, own, codes);
+    if (threadIdx.x != 0) return;
+    reinterpret_cast<float*>(params.scales)[blockIdx.x] = round.scale();
+    if (piece == 0) params.largest[matrix] = bit_cast<uint32_t>(1.0F);
   }
 };
 

@@ -1,0 +1,102 @@
+// The INT4 format trait. Code times scale has 11 significant bits or more, which bfloat16 lacks, so
+// the tensor cores get the whole numbers, and the scales meet the sums in float32.
+//
+// A unit is 128 x 16 bytes of codes (a word for each thread and step), then for each quad the
+// scales of two groups by two rows.
+#pragma once
+
+#include "device/gemm/layout.hpp"
+#include "device/vector.cuh"
+#include "numeric/encoding.hpp"
+
+namespace expertile::device {
+
+template <class T, class Scale>
+class Int4Unit {
+ public:
+  using Element = T;
+  static constexpr Encoding kEncoding = kIsSame<Scale, BFloat16>  ? Encoding::kInt4
+                                        : kIsSame<Scale, Float16> ? Encoding::kInt4Float16
+                                                                  : Encoding::kInt4Float32;
+  static constexpr int kBytes = unit_bytes(kEncoding);
+  static constexpr int kDepth = kBlockK;
+  /// The matrix's largest power is packed as 2^15, which shifts no bit out of a float16.
+  static constexpr float kGain = 0x1p-15F;
+  static constexpr int kScaledSteps = 2;
+
+  Int4Unit() = default;
+  __device__ Int4Unit(const uint8_t* unit, int thread)
+      : codes_(reinterpret_cast<const Codes*>(unit)[thread]),
+        scales_(reinterpret_cast<const Scales*>(unit + kCodeBytes)[thread / 4]) {}
+
+  /// The last place of kAnchor is 1, so a nibble in its mantissa adds to it.
+  __device__ void decode(int step, uint32_t (&fragment)[4]) const {
+    const uint32_t powers = kPowersInWeights ? scales_.values[step / 2] & 0x7F807F80 : kOne;
+    const uint32_t offsets = kPowersInWeights ? multiply_pairs<T>(powers, kOffset) : kOffset;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t raised = and_or(codes_.values[step] >> (4 * i), 0x000F000F, kAnchor);
+      fragment[i] =
+          multiply_add_pairs<T>(raised, repeat_half(powers, i % 2), repeat_half(offsets, i % 2));
+    }
+  }
+
+  __device__ float2 scales(int step) const {
+    if constexpr (kIsSame<Scale, float>) {
+      return {bit_cast<float>(scales_.values[step & 2]), bit_cast<float>(scales_.values[step | 1])};
+    } else if constexpr (kPowersInWeights) {
+      const uint32_t pair = scales_.values[step / 2];
+      return {bit_cast<float>(and_or(pair << 16, 0x807F0000, 0x3F800000)),
+              bit_cast<float>(and_or(pair, 0x807F0000, 0x3F800000))};
+    } else {
+      const auto pair = bit_cast<Vector<Scale, 2>>(scales_.values[step / 2]);
+      return {to_float(pair.values[0]), to_float(pair.values[1])};
+    }
+  }
+
+  /// Writes one thread's share. `Pair` gives its two rows: see pack.cuh.
+  template <class Pair>
+  __device__ static void pack(uint8_t* unit, int thread, int first_k, const Pair& pair) {
+    constexpr uint32_t kZeros = kInt4Zero * 0x11;
+    Codes codes{};
+    Vector<Scale, 4> scales;
+#pragma unroll
+    for (int step = 0; step < kStepsPerBlock; ++step) {
+      const int k = first_k + step * kStepK;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto scale = pair.split_scale(half, k);
+        scales.values[step / 2 * 2 + half] =
+            from_float<Scale>(ldexpf(scale.significand / kGain, -scale.octaves_below_largest));
+#pragma unroll
+        for (int i = half; i < 4; i += 2) {
+          const uint32_t byte =
+              scale.is_zero ? kZeros : pair.code_byte(half, k + fragment_k(thread, i));
+          if (byte != kZeros) scale.count();
+          codes.values[step] |= ((byte & 15) | byte >> 4 << 16) << (4 * i);
+        }
+      }
+    }
+    reinterpret_cast<Codes*>(unit)[thread] = codes;
+    if (thread % 4 == 0)
+      reinterpret_cast<decltype(scales)*>(unit + kCodeBytes)[thread / 4] = scales;
+  }
+
+ private:
+  using Codes = Vector<uint32_t, kStepsPerBlock>;
+  using Scales = Vector<uint32_t, sizeof(Scale)>;
+  static constexpr int kCodeBytes = kWarpgroup * sizeof(Codes);
+
+  static constexpr bool kIsBFloat16 = kIsSame<T, BFloat16>;
+  /// Dead channels of trained models have scales 30 decades under their neighbours', in whose units
+  /// a sum would overflow. So where the weights have the range, the sums get only significands.
+  static constexpr bool kPowersInWeights = kIsBFloat16 && kIsSame<Scale, BFloat16>;
+  static constexpr uint32_t kOne = kIsBFloat16 ? 0x3F803F80 : 0x3C003C00;
+  static constexpr uint32_t kAnchor = kIsBFloat16 ? 0x43004300 : 0x64006400;  ///< 128, or 1024
+  static constexpr uint32_t kOffset = kAnchor | 0x80008000 | kInt4Zero * 0x00010001;
+
+  Codes codes_;
+  Scales scales_;
+};
+
+}  // namespace expertile::device
