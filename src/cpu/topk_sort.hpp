@@ -11,6 +11,8 @@ template <class Key>
 struct Candidates {
   Key* keys;
   std::int64_t* indices;
+
+  Candidates from(std::int64_t first) const { return {keys + first, indices + first}; }
 };
 
 /// A stable radix sort, best first. Returns whichever of the two lists holds the result.

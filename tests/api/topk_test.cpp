@@ -148,6 +148,15 @@ TEST_P(TopKTest, NamesWhatIsWrong) {
 
 EXPERTILE_ON_EVERY_DEVICE(TopKTest);
 
+testing::AssertionResult is_right_on_the_cpu(const Tensor& x, std::int64_t k,
+                                             const TopKOptions& options) {
+  const Tensor values = Tensor::empty(x.dtype(), x.shape().with_last(k));
+  const Tensor indices = Tensor::empty(DType::kInt64, values.shape());
+  std::vector<char> workspace(topk_workspace_size(x, k, options));
+  topk(x, k, options, values, indices, {workspace.data(), workspace.size()});
+  return is_topk(x, options, values, indices) << " for " << x.shape().str() << ", k " << k;
+}
+
 // The sizes at which the CPU changes its method are multiples of the vector's length.
 TEST_P(CpuTarget, TopKEqualsAStableSort) {
   std::uint32_t seed = 0;
@@ -156,14 +165,25 @@ TEST_P(CpuTarget, TopKEqualsAStableSort) {
       const DType dtype = kTopKTypes.at(seed % kTopKTypes.size());
       const Tensor x =
           patterned(dtype, {3, length}, static_cast<Pattern>(seed / 7 % kPatterns), seed);
-      const TopKOptions options{.dim = 1, .largest = seed % 5 != 0};
-      const Tensor values = Tensor::empty(dtype, {3, k});
-      const Tensor indices = Tensor::empty(DType::kInt64, {3, k});
-      std::vector<char> workspace(topk_workspace_size(x, k, options));
-      topk(x, k, options, values, indices, {workspace.data(), workspace.size()});
-      EXPECT_TRUE(is_topk(x, options, values, indices)) << "length " << length << ", k " << k;
+      EXPECT_TRUE(is_right_on_the_cpu(x, k, {.dim = 1, .largest = seed % 5 != 0}));
     }
   }
+}
+
+TEST_P(CpuTarget, TopKOfALargePartEqualsAStableSort) {
+  for (std::uint32_t seed = 0; seed < kTopKTypes.size() * kPatterns; ++seed) {
+    const Tensor x = patterned(kTopKTypes.at(seed / kPatterns), {1, 40'001},
+                               static_cast<Pattern>(seed % kPatterns), seed);
+    const TopKOptions options{.dim = 1, .largest = seed % 3 != 0, .sorted = seed % 5 != 0};
+    EXPECT_TRUE(is_right_on_the_cpu(x, seed % 7 == 0 ? 40'000 : 8200, options)) << "seed " << seed;
+  }
+}
+
+TEST_P(CpuTarget, TopKSurvivesASampleThatMisleads) {
+  std::vector<double> row(8192 * 4);  // Zero, but for the elements that are sampled.
+  for (std::size_t i = 0; i < 4096; ++i) row[8 * i + i * i % 61 % 8] = 1 + static_cast<double>(i);
+  EXPECT_TRUE(
+      is_right_on_the_cpu(tensor_of(DType::kFloat32, {1, std::ssize(row)}, row), 8192, {.dim = 1}));
 }
 
 }  // namespace
