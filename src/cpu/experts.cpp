@@ -72,6 +72,74 @@ struct PackedExperts {
   Biases down_biases;
 };
 
+/// Turns a group's sums into activations. With few rows it waits for several panels, since the
+/// evaluator is fast only on many elements.
+class Activator {
+ public:
+  /// `weights` are those on the rows' inputs, or null.
+  Activator(const PackedExperts& experts, const Operand& to, const Assignment::Group& group,
+            const float* weights)
+      : experts_(experts), to_(to), group_(group), weights_(weights) {}
+
+  void add(std::int64_t panel, const Sums& sums) {
+    for (int strip = 0; strip < kPanelStrips; strip += experts_.inputs) {
+      const std::int64_t column = (panel * kPanelStrips + strip) / experts_.inputs * lanes_;
+      if (column >= to_.columns()) return;
+      for (int row = 0; row < group_.rows; row += kVectors) {
+        add({row, std::min(kVectors, group_.rows - row), column}, panel, strip, sums);
+      }
+    }
+  }
+
+  void flush() {
+    experts_.activation({values_[0], values_[1]}, values_[0], vectors_ * lanes_);
+    const float* from = values_[0];
+    for (const auto& [row, rows, column] : std::span(pieces_, piece_count_)) {
+      // An activation may make NaN of the padding, which the next product reads.
+      const auto width = std::clamp<std::int64_t>(experts_.spec.intermediate - column, 0, lanes_);
+      experts_.kernels.scatter(from, rows, static_cast<int>(width),
+                               to_.at(group_.first_row + row, column), to_.stride(), to_.type());
+      from += rows * lanes_;
+    }
+    vectors_ = piece_count_ = 0;
+  }
+
+ private:
+  static constexpr int kVectors =
+      32;  ///< So that the evaluator's values stay in the nearest cache.
+
+  /// One strip of channels, for some of the group's rows.
+  struct Piece {
+    int row;
+    int rows;
+    std::int64_t column;
+  };
+
+  void add(const Piece& piece, std::int64_t panel, int first_strip, const Sums& sums) {
+    if (vectors_ + piece.rows > kVectors) flush();
+    for (int input = 0; input < experts_.inputs; ++input) {
+      const int strip = first_strip + input;
+      const Finish how{experts_.gate_up.global_scale(group_.expert, strip),
+                       experts_.gate_up_biases.of(group_.expert, panel, strip * lanes_),
+                       weights_ == nullptr ? nullptr : weights_ + piece.row};
+      experts_.kernels.finish(sums.values + (piece.row * kPanelStrips + strip) * lanes_, piece.rows,
+                              how, values_[input] + vectors_ * lanes_);
+    }
+    vectors_ += piece.rows;
+    pieces_[piece_count_++] = piece;
+  }
+
+  alignas(Sums) float values_[kPanelStrips][kVectors * kMaxLanes];
+  Piece pieces_[kVectors];
+  const PackedExperts& experts_;
+  const Operand& to_;
+  const Assignment::Group& group_;
+  const float* weights_;
+  int lanes_ = experts_.kernels.lanes();
+  int vectors_ = 0;
+  int piece_count_ = 0;
+};
+
 /// One batch on its way through the routed experts, or through the shared one.
 class Pass {
  public:
@@ -122,43 +190,14 @@ class Pass {
  private:
   void activate(const Assignment::Group& group, std::int64_t begin, std::int64_t end) const {
     const std::span tokens = assignment_.tokens(group);
+    Activator activator(experts_, activations_, group,
+                        experts_.spec.weights_on_input ? assignment_.weights(group) : nullptr);
     Sums sums;
     for (std::int64_t panel = begin; panel < end; ++panel) {
       tokens_.multiply(group.expert, panel, group.rows, [&](int i) { return tokens[i]; }, sums);
-      for (int strip = 0; strip < kPanelStrips; strip += experts_.inputs) {
-        activate_strip(group, panel, strip, sums);
-      }
+      activator.add(panel, sums);
     }
-  }
-
-  /// Stores the channels that start at one strip of a panel's sums.
-  void activate_strip(const Assignment::Group& group, std::int64_t panel, int first_strip,
-                      const Sums& sums) const {
-    constexpr int kRowsAtOnce = 32;  // So that the evaluator's values stay in the nearest cache.
-    const Kernels& kernels = experts_.kernels;
-    const int lanes = kernels.lanes();
-    const std::int64_t column = (panel * kPanelStrips + first_strip) / experts_.inputs * lanes;
-    if (column >= activations_.columns()) return;
-    // An activation may make NaN of the padding, which the next product reads.
-    const auto width = std::clamp<std::int64_t>(experts_.spec.intermediate - column, 0, lanes);
-
-    alignas(Sums) float values[kPanelStrips][kRowsAtOnce * kMaxLanes];
-    for (int row = 0; row < group.rows; row += kRowsAtOnce) {
-      const int rows = std::min(kRowsAtOnce, group.rows - row);
-      for (int input = 0; input < experts_.inputs; ++input) {
-        const int strip = first_strip + input;
-        const Finish how{
-            experts_.gate_up.global_scale(group.expert, strip),
-            experts_.gate_up_biases.of(group.expert, panel, strip * lanes),
-            experts_.spec.weights_on_input ? assignment_.weights(group) + row : nullptr};
-        kernels.finish(sums.values + (row * kPanelStrips + strip) * lanes, rows, how,
-                       values[input]);
-      }
-      experts_.activation({values[0], values[1]}, values[0], rows * lanes);
-      kernels.scatter(values[0], rows, static_cast<int>(width),
-                      activations_.at(group.first_row + row, column), activations_.stride(),
-                      activations_.type());
-    }
+    activator.flush();
   }
 
   /// From this many rows to an expert, the matrix unit repays its separate decoding.

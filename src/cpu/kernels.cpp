@@ -54,13 +54,25 @@ void widen_blocks(const Format& format, const std::byte* panel, std::int64_t blo
                  });
 }
 
+HWY_INLINE void store_as(Floats values, float* to) { hn::StoreU(values, kFloats, to); }
+
+/// Rounds to nearest. Highway 1.0 would truncate.
+HWY_INLINE void store_as(Floats values, BFloat16* to) {
+  const hn::RebindToSigned<decltype(kWords)> integers;
+  const hn::Rebind<std::uint16_t, decltype(kWords)> halves;
+  const Words bits = hn::BitCast(kWords, values);
+  const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
+  const Words rounded =
+      hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(values)), hn::Set(kWords, 0x7FFF),
+                     hn::ShiftRight<16>(hn::Add(bits, hn::Add(odd, hn::Set(kWords, 0x7FFF)))));
+  hn::StoreU(hn::DemoteTo(halves, hn::BitCast(integers, rounded)), halves, &to->bits);
+}
+
 template <class Operand>
 void scatter_rows(const float* from, int count, int width, std::byte* to, std::int64_t stride) {
+  const auto inside = hn::FirstN(kFloats, width);
   for (int row = 0; row < count; ++row, from += kLanes, to += stride) {
-    float values[kLanes];
-    hn::StoreU(hn::IfThenElseZero(hn::FirstN(kFloats, width), hn::Load(kFloats, from)), kFloats,
-               values);
-    convert_elements(reinterpret_cast<Operand*>(to), values, kLanes);
+    store_as(hn::IfThenElseZero(inside, hn::Load(kFloats, from)), reinterpret_cast<Operand*>(to));
   }
 }
 

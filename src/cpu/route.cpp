@@ -44,7 +44,7 @@ Selector::Selector(const ops::SelectorSpec& spec) : Selector(spec.experts, spec.
 }
 
 void Selector::operator()(float* row, DType dtype, std::int32_t* ids, float* weights,
-                          std::int64_t token_id) const {
+                          bool leaves_shares, std::int64_t token_id) const {
   const DType precision = routing_.precision == Precision::kInput ? dtype : DType::kFloat32;
   std::array<float, kMaxExperts> score_buffer;
   const std::span logits(row, experts_);
@@ -72,7 +72,7 @@ void Selector::operator()(float* row, DType dtype, std::int32_t* ids, float* wei
   for (int slot = 0; slot < routing_.top_k; ++slot) {
     chosen[slot] = chosen[slot] * scale * (expert_scales_.empty() ? 1 : expert_scales_[ids[slot]]);
   }
-  normalize(scores, logits, logits);
+  if (leaves_shares) normalize(scores, logits, logits);
 }
 
 void Selector::choose(std::span<const float> logits, std::span<const float> scores, bool exact,
@@ -80,10 +80,11 @@ void Selector::choose(std::span<const float> logits, std::span<const float> scor
   std::array<std::uint64_t, kMaxExperts> buffer;
   const std::span ranks = std::span(buffer).first(experts_);
   const bool by_logit = ops::tail_rate(routing_.score) > 0 && !has_bias_ && exact;
-  for (int expert = 0; expert < experts_; ++expert) {
-    const float merit = by_logit ? logits[expert] : scores[expert] + bias_[expert];
-    ranks[expert] = rank_of(order_key(merit), expert);
-  }
+  // Apart from the ranks, so that the compiler vectorises both loops.
+  std::array<float, kMaxExperts> biased;
+  if (!by_logit) std::ranges::transform(scores, bias_, biased.begin(), std::plus());
+  const float* const merits = by_logit ? logits.data() : biased.data();
+  for (std::size_t i = 0; i < ranks.size(); ++i) ranks[i] = rank_of(order_key(merits[i]), i);
   if (routing_.top_groups < routing_.groups) drop_groups(scores, ranks);
   bring_best_forward(ranks, routing_.top_k);
   for (int slot = 0; slot < routing_.top_k; ++slot) {

@@ -22,10 +22,10 @@ class Selector {
   /// Allocates nothing.
   Selector(int experts, const Routing& routing, const std::optional<Tensor>& bias);
 
-  /// `row` holds the logits of an input of type `dtype`. It is left holding the token's
-  /// scores, scaled to sum to one. `token_id` is for an expert table.
+  /// `row` holds the logits of an input of type `dtype`, and is overwritten: with `leaves_shares`,
+  /// by the token's scores, scaled to sum to one. `token_id` is for an expert table.
   void operator()(float* row, DType dtype, std::int32_t* ids, float* weights,
-                  std::int64_t token_id = 0) const;
+                  bool leaves_shares = false, std::int64_t token_id = 0) const;
 
  private:
   void choose(std::span<const float> logits, std::span<const float> scores, bool exact,

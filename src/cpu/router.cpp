@@ -45,6 +45,7 @@ class CpuRouter final : public ops::Router {
         call.shared_weights[token] = shared_weight(logits[experts_]);
       const bool wide = call.token_ids_dtype == DType::kInt64;
       selector_(logits, call.dtype, call.ids + token * top_k_, call.weights + token * top_k_,
+                call.statistics.has_value(),
                 call.token_ids == nullptr ? 0 : token_id(call.token_ids, wide, token));
     }
     if (call.statistics) add_statistics(*call.statistics, call, buffers.logits);
