@@ -80,11 +80,18 @@ double bytes_of(const ExpertWeights& weights) {
                              storage_of(weights.down).bytes);
 }
 
-std::string source_of(const Options& options) {
-  if (options.checkpoint) {
-    const int layer = options.layer ? *options.layer : moe_layers(*options.checkpoint).front();
-    return fmt::format("layer {} of {}", layer, *options.checkpoint);
-  }
+/// The commands have no token ids, so by default they pass over layers with an expert table.
+int chosen_layer(const Options& options) {
+  if (options.layer) return *options.layer;
+  const std::vector<int> layers = moe_layers(*options.checkpoint);
+  const auto found = std::ranges::find_if(layers, [&](int layer) {
+    return !read_layer(*options.checkpoint, layer).router_extras.expert_table;
+  });
+  return found != layers.end() ? *found : layers.front();
+}
+
+std::string source_of(const Options& options, int layer) {
+  if (options.checkpoint) return fmt::format("layer {} of {}", layer, *options.checkpoint);
   return fmt::format("random weights{}, seed {}",
                      options.shape == kQwen3Shape ? " in the shape of Qwen3-30B" : "",
                      options.seed);
@@ -112,12 +119,13 @@ double Layer::bytes_moved(std::int64_t experts_used, const Tensor& tokens) const
 Layer build_layer(const Options& options) {
   const Device device = options.device ? *options.device : default_device();
   synchronize(device);  // Fails at once, if it is going to.
-  LayerWeights weights = options.checkpoint ? read_layer(*options.checkpoint, options.layer)
+  const int layer = options.checkpoint ? chosen_layer(options) : 0;
+  LayerWeights weights = options.checkpoint ? read_layer(*options.checkpoint, layer)
                                             : random_layer(options.shape, options.seed);
   const auto start = std::chrono::steady_clock::now();
   MoE moe(weights, {.device = device});
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  return {source_of(options), std::move(weights), std::move(moe), elapsed.count()};
+  return {source_of(options, layer), std::move(weights), std::move(moe), elapsed.count()};
 }
 
 std::string format_of(const ExpertWeights& weights) {

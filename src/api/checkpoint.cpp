@@ -1,11 +1,14 @@
 #include "expertile/checkpoint.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "io/config.hpp"
 #include "io/layer.hpp"
 #include "io/safetensors.hpp"
+#include "ops/floats.hpp"
 
 namespace expertile {
 namespace {
@@ -17,6 +20,31 @@ Tensor aligned_copy(const Tensor& mapped) {
   return copy;
 }
 
+Tensor dense(const Weight& weight) {
+  const auto* const quantized = std::get_if<QuantizedTensor>(&weight);
+  return quantized != nullptr ? quantized->dequantize() : std::get<Tensor>(weight);
+}
+
+/// The router for an input that has the experts' channel weights applied: it undoes those, and
+/// applies its own, with 1 / sqrt(H).
+Tensor folded_router(const Tensor& router, const io::ChannelWeights& channels) {
+  const std::vector<float> own = ops::floats_of(channels.router);
+  const std::vector<float> undone = ops::floats_of(channels.experts.view());
+  const std::vector<float> stored = ops::floats_of(router);
+  if (std::ranges::count(undone, 0.0F) != 0) {
+    channels.experts.refuse(
+        "holds a zero, which hides a channel of the layer's input from its router");
+  }
+  const double root = std::sqrt(static_cast<double>(own.size()));
+  Tensor folded = Tensor::empty(DType::kFloat32, router.shape());
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    const std::size_t channel = i % own.size();
+    folded.data_as<float>()[i] =
+        static_cast<float>(stored[i] / root * own[channel] / undone[channel]);
+  }
+  return folded;
+}
+
 }  // namespace
 
 std::vector<int> moe_layers(const std::filesystem::path& folder) {
@@ -25,14 +53,20 @@ std::vector<int> moe_layers(const std::filesystem::path& folder) {
 
 LayerWeights read_layer(const std::filesystem::path& folder, std::optional<int> layer) {
   io::StoredLayer stored = io::map_layer(folder, layer);
-  const auto* const quantized = std::get_if<QuantizedTensor>(&stored.router);
-  return {.router_weight =
-              quantized != nullptr ? quantized->dequantize() : std::get<Tensor>(stored.router),
-          .router_bias =
-              stored.router_bias ? std::optional(aligned_copy(*stored.router_bias)) : std::nullopt,
-          .routing = stored.routing,
-          .experts = std::move(stored.experts),
-          .shared = std::move(stored.shared)};
+  LayerWeights weights{.router_weight = dense(stored.router),
+                       .router_bias = stored.router_bias,
+                       .routing = stored.routing,
+                       .experts = std::move(stored.experts),
+                       .shared = std::move(stored.shared),
+                       .router_extras = stored.router_extras};
+  if (stored.channel_weights) {
+    weights.router_weight = folded_router(weights.router_weight, *stored.channel_weights);
+  }
+  if (stored.shared_gate) weights.router_extras.shared_gate = dense(*stored.shared_gate);
+  for (auto* const small : {&weights.router_bias, &weights.router_extras.expert_table}) {
+    if (*small) *small = aligned_copy(**small);
+  }
+  return weights;
 }
 
 MoE MoE::from_checkpoint(const std::filesystem::path& folder, std::optional<int> layer,

@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 #include <system_error>
+#include <utility>
 
 #include "io/dialects.hpp"
 #include "io/file.hpp"
@@ -19,10 +20,17 @@ using namespace std::string_view_literals;
 constexpr int kMaxLayers = 1 << 16;
 constexpr int kMaxWidth = 1 << 20;
 
-constexpr std::array kActivations{"silu"sv, "swish"sv};
 constexpr std::array kMethods{"greedy"sv, "group_limited_greedy"sv};
-constexpr std::array kLayerTypes{"dense"sv, "sparse"sv};
 constexpr FixedOption kNoClamp{"swiglu_limit", "null"};
+
+/// By their names in transformers.
+constexpr std::array<std::pair<std::string_view, Activation::Kind>, 6> kActivations{
+    {{"silu", Activation::kSwiglu},
+     {"swish", Activation::kSwiglu},
+     {"gelu", Activation::kGeglu},
+     {"gelu_pytorch_tanh", Activation::kGegluTanh},
+     {"gelu_new", Activation::kGegluTanh},
+     {"relu2", Activation::kRelu2}}};
 
 fs::path find_config(const fs::path& folder) {
   std::error_code error;
@@ -60,6 +68,31 @@ void check_fixed(const Json& model, const FixedOption& option) {
   }
 }
 
+Activation read_activation(const Json& model, const Family& family) {
+  Activation activation = family.activation;
+  if (const Json given = model[family.activation_key]) {
+    std::vector<std::string_view> names;
+    for (const auto& [name, kind] : kActivations) {
+      const bool fits = family.clamp ? kind == Activation::kSwiglu
+                                     : Activation(kind).is_gated() == activation.is_gated();
+      if (fits) names.push_back(name);
+    }
+    const std::string_view name = given.one_of(names);
+    activation =
+        std::ranges::find_if(kActivations, [&](auto one) { return one.first == name; })->second;
+  }
+  if (!family.clamp) {
+    check_fixed(model, kNoClamp);
+    return activation;
+  }
+  ClampedSwiglu clamp = *family.clamp;
+  if (const Json limit = model[kNoClamp.key]) {
+    clamp.limit = limit.finite_float();
+    if (clamp.limit <= 0) limit.refuse("a positive number");
+  }
+  return clamp;
+}
+
 Routing read_routing(const Json& model, const Family& family, int experts) {
   Routing routing = family.routing;
   if (const Json value = model[family.renormalize_key]) routing.renormalize = value.boolean();
@@ -74,31 +107,68 @@ Routing read_routing(const Json& model, const Family& family, int experts) {
   }
   const int eligible = experts / routing.groups * routing.top_groups;
   routing.top_k =
-      static_cast<int>(model["num_experts_per_tok"].integer(1, std::min(eligible, kMaxTopK)));
+      static_cast<int>(model[family.top_k_key].integer(1, std::min(eligible, kMaxTopK)));
   return routing;
 }
 
-std::vector<int> read_moe_layers(const Json& model, const Family& family, int layers) {
-  std::vector<int> sparse;
-  if (const Json listed = model[family.layer_types_key]) {
-    const std::vector<Json> types = listed.elements();
-    if (std::ssize(types) < layers)
-      listed.refuse(fmt::format("a type for each of {} layers", layers));
-    for (int layer = 0; layer < layers; ++layer) {
-      if (types[layer].one_of(kLayerTypes) == "sparse") sparse.push_back(layer);
-    }
-    return sparse;
+enum class LayerKind : std::uint8_t { kDense, kSparse, kByTable };
+
+std::vector<LayerKind> listed_kinds(const Json& listed, const LayerTypes& types) {
+  std::vector<LayerKind> kinds;
+  Aliases known = types.dense;
+  known.insert(known.end(), types.sparse.begin(), types.sparse.end());
+  if (!types.by_table.empty()) known.push_back(types.by_table);
+  for (const Json& element : listed.elements()) {
+    const std::string_view name = element.one_of(known);
+    const bool is_sparse = std::ranges::count(types.sparse, name) != 0;
+    kinds.push_back(name == types.by_table ? LayerKind::kByTable
+                    : is_sparse            ? LayerKind::kSparse
+                                           : LayerKind::kDense);
   }
+  return kinds;
+}
+
+std::vector<LayerKind> pattern_kinds(const Json& pattern) {
+  if (pattern.string().find_first_not_of("EM*-") != std::string::npos) {
+    pattern.refuse("one of E, M, * and - for each layer");
+  }
+  std::vector<LayerKind> kinds;
+  for (const char layer : pattern.string()) {
+    kinds.push_back(layer == 'E' ? LayerKind::kSparse : LayerKind::kDense);
+  }
+  return kinds;
+}
+
+std::set<std::int64_t> layer_set(const Json& list) {
+  std::set<std::int64_t> layers;
+  for (const Json& layer : list.elements()) layers.insert(layer.integer(-kMaxLayers, kMaxLayers));
+  return layers;
+}
+
+std::vector<LayerKind> read_layer_kinds(const Json& model, const Family& family) {
+  const Json count = model["num_hidden_layers"];
+  const Json list = model[family.layer_types.key];
+  if (const Json listed = list ? list : model[family.pattern_key]) {
+    std::vector kinds = list ? listed_kinds(list, family.layer_types) : pattern_kinds(listed);
+    const std::int64_t layers = count ? count.integer(1, kMaxLayers) : std::ssize(kinds);
+    if (std::ssize(kinds) < layers)
+      listed.refuse(fmt::format("a type for each of {} layers", layers));
+    kinds.resize(layers);
+    return kinds;
+  }
+  const Json named = model[family.moe_layers_key];
+  const std::set sparse = layer_set(named);
+  const std::set dense = layer_set(model[family.dense_layers_key]);
   const int first = integer_or(model[family.first_moe_layer_key], 0, 0, kMaxLayers);
   const int step = integer_or(model[family.moe_layer_step_key], 1, 1, kMaxLayers);
-  std::set<std::int64_t> dense;
-  for (const Json& layer : model[family.dense_layers_key].elements()) {
-    dense.insert(layer.integer(-kMaxLayers, kMaxLayers));
+  const int tables = integer_or(model[family.table_layers_key], family.table_layers, 0, kMaxLayers);
+  std::vector kinds(count.integer(1, kMaxLayers), LayerKind::kDense);
+  for (int layer = first; layer < std::ssize(kinds); ++layer) {
+    if (named ? sparse.contains(layer) : (layer + 1) % step == 0 && !dense.contains(layer)) {
+      kinds[layer] = layer < tables ? LayerKind::kByTable : LayerKind::kSparse;
+    }
   }
-  for (int layer = first; layer < layers; ++layer) {
-    if ((layer + 1) % step == 0 && !dense.contains(layer)) sparse.push_back(layer);
-  }
-  return sparse;
+  return kinds;
 }
 
 }  // namespace
@@ -124,20 +194,24 @@ Config read_config(const fs::path& folder) {
   const Family& family = find_family((model["model_type"] ? model : root)["model_type"]);
   config.family = &family;
 
-  if (const Json activation = model["hidden_act"]) activation.one_of(kActivations);
-  check_fixed(model, kNoClamp);
+  config.activation = read_activation(model, family);
   for (const FixedOption& option : family.fixed) check_fixed(model, option);
   check_quantization((root["quantization_config"] ? root : model)["quantization_config"], folder);
 
-  config.layers = static_cast<int>(model["num_hidden_layers"].integer(1, kMaxLayers));
-  config.moe_layers = read_moe_layers(model, family, config.layers);
+  for (const LayerKind kind : read_layer_kinds(model, family)) {
+    if (kind != LayerKind::kDense) config.moe_layers.push_back(config.layers);
+    if (kind == LayerKind::kByTable) config.table_layers.push_back(config.layers);
+    ++config.layers;
+  }
   if (config.moe_layers.empty()) fail_in(config.file, "all {} layers are dense", config.layers);
   config.experts =
       static_cast<int>(first_present(model, family.experts_key).integer(1, kMaxExperts));
   config.hidden = model["hidden_size"].integer(1, kMaxWidth);
   config.width = model[family.width_key].integer(1, kMaxWidth);
   config.shared_width =
-      config.width * integer_or(model[family.shared_count_key], 0, 0, kMaxExperts);
+      family.shared_width_key.empty()
+          ? config.width * integer_or(model[family.shared_count_key], 0, 0, kMaxExperts)
+          : model[family.shared_width_key].integer(0, kMaxWidth);
   config.routing = read_routing(model, family, config.experts);
   return config;
 }

@@ -15,11 +15,13 @@ struct Config {
   std::filesystem::path file;
   const Family* family = nullptr;
   int layers = 0;
-  std::vector<int> moe_layers;  ///< Ascending, and never empty.
+  std::vector<int> moe_layers;    ///< Ascending, and never empty.
+  std::vector<int> table_layers;  ///< Those of them that have an expert table.
   int experts = 0;
   std::int64_t hidden = 0;
   std::int64_t width = 0;
   std::int64_t shared_width = 0;  ///< Zero if there is no shared expert.
+  Activation activation;
   Routing routing;
 
   /// `layer`, if it has experts; by default, the first that has.

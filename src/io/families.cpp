@@ -1,6 +1,7 @@
 #include "io/families.hpp"
 
 #include <array>
+#include <utility>
 
 namespace expertile::io {
 namespace {
@@ -12,6 +13,8 @@ constexpr ExpertNames kStacked{"experts.gate_proj", "experts.up_proj", "experts.
 constexpr ExpertNames kFused{"experts.gate_up_proj", "", "experts.down_proj"};
 constexpr ExpertNames kShared{"shared_experts.gate_proj", "shared_experts.up_proj",
                               "shared_experts.down_proj"};
+constexpr ExpertNames kOneShared{"shared_expert.gate_proj", "shared_expert.up_proj",
+                                 "shared_expert.down_proj"};
 
 /// Many models have its MoE block. `scale` holds if their configuration names none.
 Family like_deepseek_v3(std::string_view model_type, float scale) {
@@ -24,7 +27,7 @@ Family like_deepseek_v3(std::string_view model_type, float scale) {
       .renormalize_key = "norm_topk_prob",
       .scale_key = "routed_scaling_factor",
       .always_groups = true,
-      .layer_types_key = "mlp_layer_types",
+      .layer_types = {"mlp_layer_types", {"sparse"}, {"dense"}},
       .first_moe_layer_key = "first_k_dense_replace",
       .fixed = {{"scoring_func", R"("sigmoid")"},
                 {"topk_method", R"("noaux_tc")"},
@@ -32,9 +35,30 @@ Family like_deepseek_v3(std::string_view model_type, float scale) {
                 {"mlp_bias", "false"}},
       .block = {"mlp"},
       .router = {"gate"},
-      .selection_bias = "gate.e_score_correction_bias",
       .experts = {kSingly, kFused, kStacked},
-      .shared = kShared,
+      .shared = {kShared},
+      .selection_bias = {"gate.e_score_correction_bias"},
+  };
+}
+
+/// With a gated shared expert. `renormalize` holds unless the configuration says otherwise.
+Family like_qwen2(std::string_view model_type, bool renormalize,
+                  std::vector<FixedOption> fixed = {}) {
+  return {
+      .model_type = model_type,
+      .experts_key = {"num_experts"},
+      .width_key = "moe_intermediate_size",
+      .shared_width_key = "shared_expert_intermediate_size",
+      .routing = {.renormalize = renormalize},
+      .renormalize_key = "norm_topk_prob",
+      .moe_layer_step_key = "decoder_sparse_step",
+      .dense_layers_key = "mlp_only_layers",
+      .fixed = std::move(fixed),
+      .block = {"mlp"},
+      .router = {"gate"},
+      .experts = {kSingly, kFused, kStacked},
+      .shared = {kOneShared},
+      .shared_gate = "shared_expert_gate",
   };
 }
 
@@ -79,7 +103,7 @@ std::span<const Family> families() {
           .block = {"mlp"},
           .router = {"gate"},
           .experts = {kSingly, kFused, kStacked},
-          .shared = kShared,
+          .shared = {kShared},
       },
       like_deepseek_v3("deepseek_v3", 2.5F),
       like_deepseek_v3("deepseek_v32", 2.5F),
@@ -95,8 +119,8 @@ std::span<const Family> families() {
           .fixed = {{"scoring_func", R"("sigmoid")"}, {"use_routing_bias", "true"}},
           .block = {"block_sparse_moe", "mlp"},
           .router = {"gate"},
-          .selection_bias = "e_score_correction_bias",
           .experts = {kNumbered, kSingly, kFused, kStacked},
+          .selection_bias = {"e_score_correction_bias"},
       },
       Family{
           .model_type = "olmoe",
@@ -116,6 +140,103 @@ std::span<const Family> families() {
           .block = {"block_sparse_moe"},
           .router = {"router.layer", "router"},
           .experts = {{"input_linear", "", "output_linear"}, kSingly, kFused, kStacked},
+      },
+      like_qwen2("qwen2_moe", false),
+      like_qwen2("qwen3_next", true),
+      like_qwen2("qwen3_5_moe_text", true, {{"norm_topk_prob", "true"}}),
+      Family{
+          .model_type = "deepseek_v4",
+          .experts_key = {"n_routed_experts", "num_local_experts"},
+          .width_key = "moe_intermediate_size",
+          .shared_width_key = "moe_intermediate_size",
+          .clamp = ClampedSwiglu{.limit = 10},
+          .routing = {.score = Score::kSqrtSoftplus, .renormalize = true, .scale = 1.5F},
+          .scale_key = "routed_scaling_factor",
+          .layer_types = {"mlp_layer_types", {"moe"}, {}, "hash_moe"},
+          .table_layers_key = "num_hash_layers",
+          .table_layers = 3,
+          .fixed = {{"scoring_func", R"("sqrtsoftplus")"},
+                    {"topk_method", R"("noaux_tc")"},
+                    {"norm_topk_prob", "true"},
+                    {"n_shared_experts", "1"},
+                    {"mlp_bias", "false"}},
+          .block = {"ffn", "mlp"},
+          .router = {"gate"},
+          .experts = {kNumbered, kSingly, kFused, kStacked},
+          .shared = {{"shared_experts.w1", "shared_experts.w3", "shared_experts.w2"}, kShared},
+          .selection_bias = {"gate.bias", "gate.e_score_correction_bias"},
+          .expert_table = "gate.tid2eid",
+      },
+      Family{
+          .model_type = "gpt_oss",
+          .experts_key = {"num_local_experts", "num_experts"},
+          .width_key = "intermediate_size",
+          .clamp = ClampedSwiglu{.limit = 7, .alpha = 1.702F, .beta = 1},
+          .biases = true,
+          .routing = {.renormalize = true},  // As for Granite.
+          .block = {"mlp"},
+          .router = {"router"},
+          .experts = {{.gate = kFused.gate,
+                       .up = "",
+                       .down = kFused.down,
+                       .interleaved = true,
+                       .transposed = true},
+                      kSingly},
+          .logit_bias = "router.bias",
+      },
+      Family{
+          .model_type = "llama4_text",
+          .experts_key = {"num_local_experts"},
+          .width_key = "intermediate_size",
+          .shared_width_key = "intermediate_size",
+          .weights_on_input = true,
+          .routing = {.score = Score::kSigmoid},
+          .moe_layers_key = "moe_layers",
+          .moe_layer_step_key = "interleave_moe_layer_step",
+          .block = {"feed_forward"},
+          .router = {"router"},
+          .experts = {{.gate = kFused.gate, .up = "", .down = kFused.down, .transposed = true},
+                      kSingly},
+          .shared = {kOneShared},
+      },
+      Family{
+          .model_type = "nemotron_h",
+          .experts_key = {"n_routed_experts", "num_local_experts"},
+          .width_key = "moe_intermediate_size",
+          .shared_width_key = "moe_shared_expert_intermediate_size",
+          .activation_key = "mlp_hidden_act",
+          .activation = Activation::kRelu2,
+          .routing = {.score = Score::kSigmoid, .renormalize = true},
+          .renormalize_key = "norm_topk_prob",
+          .scale_key = "routed_scaling_factor",
+          .always_groups = true,
+          .layer_types = {"layers_block_type",
+                          {"moe"},
+                          {"mlp", "linear_attention", "full_attention", "mamba", "attention"}},
+          .pattern_key = "hybrid_override_pattern",
+          .fixed = {{"moe_latent_size", "null"}, {"n_shared_experts", "1"}, {"mlp_bias", "false"}},
+          .block = {"mixer"},
+          .router = {"gate"},
+          .experts = {{"", kSingly.up, kSingly.down}, {"", kStacked.up, kStacked.down}},
+          .shared = {{"", kShared.up, kShared.down}},
+          .selection_bias = {"gate.e_score_correction_bias"},
+      },
+      Family{
+          .model_type = "gemma4_text",
+          .experts_key = {"num_experts"},
+          .width_key = "moe_intermediate_size",
+          .activation_key = "hidden_activation",
+          .activation = Activation::kGegluTanh,
+          .routing = {.renormalize = true},
+          .top_k_key = "top_k_experts",
+          .fixed = {{"enable_moe_block", "true"}},
+          .block = {""},
+          .parts = {"router", "experts"},
+          .router = {"router.proj"},
+          .experts = {kFused, kSingly, kStacked},
+          .expert_scales = "router.per_expert_scale",
+          .router_channel_weights = "router.scale",
+          .expert_channel_weights = "pre_feedforward_layernorm_2.weight",
       },
   };
   return all;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <iterator>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,10 +16,10 @@
 namespace expertile::io {
 namespace {
 
-/// Where the layers are: in a language model, in one saved without its head, and in the two
-/// spellings of one that sits inside a larger model.
+/// Where the layers are: in a language model, in one saved without its head, in the two
+/// spellings of one that sits inside a larger model, and in Nemotron.
 constexpr std::array kLayerLists{"model.layers", "layers", "model.language_model.layers",
-                                 "language_model.model.layers"};
+                                 "language_model.model.layers", "backbone.layers"};
 
 /// The first of `options` that passes, or else the very first, for an error to name.
 template <class Options, class Test>
@@ -44,71 +46,125 @@ std::vector<Weight> weights_of(const std::vector<StoredMatrix>& matrices, std::s
   return weights;
 }
 
+/// `parent.child`, or the parent itself for an empty child.
+std::string joined(const std::string& parent, std::string_view child) {
+  return child.empty() ? parent : fmt::format("{}.{}", parent, child);
+}
+
+bool names_each_expert(std::string_view pattern) {
+  return pattern.find("{}") != std::string_view::npos;
+}
+
 class BlockReader {
  public:
   BlockReader(const std::filesystem::path& folder, const Config& config, int layer)
-      : config_(config), family_(*config.family), shards_(folder) {
+      : config_(config),
+        family_(*config.family),
+        has_table_(std::ranges::binary_search(config.table_layers, layer)),
+        shards_(folder) {
     std::vector<std::string> blocks;
     for (const char* layers : kLayerLists) {
       for (const std::string_view block : family_.block) {
-        blocks.push_back(fmt::format("{}.{}.{}", layers, layer, block));
+        blocks.push_back(joined(fmt::format("{}.{}", layers, layer), block));
       }
     }
     block_ = first_that(blocks, [&](const std::string& name) { return shards_.has_module(name); });
   }
 
-  StoredLayer read() {
-    StoredLayer layer{.router = read_router(),
-                      .router_bias = read_selection_bias(),
-                      .routing = config_.routing,
-                      .experts = read_experts(routed_names(), config_.experts, config_.width),
-                      .shared = {}};
+  StoredLayer read() && {
+    read_router();
+    const ExpertNames& names = best_of(family_.experts);
+    layer_.experts = read_experts(names, config_.experts, config_.width);
+    layer_.experts.weights_on_input = family_.weights_on_input;
+    if (family_.biases) layer_.experts.biases = read_biases(names);
     if (config_.shared_width > 0) {
-      layer.shared = read_experts(family_.shared, std::nullopt, config_.shared_width);
+      layer_.shared = read_experts(best_of(family_.shared), std::nullopt, config_.shared_width);
+      if (!family_.shared_gate.empty()) layer_.shared_gate = read_rows(family_.shared_gate, 1);
     }
     check_nothing_left();
-    return layer;
+    return std::move(layer_);
   }
 
  private:
   std::string module(std::string_view pattern, int expert = 0) const {
-    return block_ + '.' + fmt::format(fmt::runtime(pattern), expert);
+    return joined(block_, fmt::format(fmt::runtime(pattern), expert));
   }
 
   bool has(std::string_view pattern) const {
     return !pattern.empty() && has_weights(shards_, module(pattern));
   }
 
+  std::string_view first_present(const Aliases& names) const {
+    if (names.empty()) return "";
+    return first_that(names, [&](std::string_view name) { return has(name); });
+  }
+
   /// Prefers names that are all there, since alternatives may have some in common.
-  const ExpertNames& routed_names() const {
-    return *std::ranges::max_element(family_.experts, {}, [&](const ExpertNames& names) {
+  const ExpertNames& best_of(const std::vector<ExpertNames>& options) const {
+    return *std::ranges::max_element(options, {}, [&](const ExpertNames& names) {
       return int{has(names.gate)} + int{has(names.up)} + int{has(names.down)};
     });
   }
 
-  Weight read_router() {
-    const auto name = first_that(family_.router, [&](std::string_view one) { return has(one); });
-    return read_module(shards_, module(name), {.rows = config_.experts, .columns = config_.hidden})
+  const StoredTensor& floats(const std::string& name, const Shape& shape, std::string_view role) {
+    return shards_.at(name)
+        .of({DType::kFloat32, DType::kBFloat16, DType::kFloat16}, role)
+        .shaped(shape);
+  }
+
+  /// One number for each expert, if the family has such a tensor.
+  std::optional<Tensor> per_expert(std::string_view name, std::string_view role) {
+    if (name.empty()) return std::nullopt;
+    return floats(module(name), {config_.experts}, role).view();
+  }
+
+  Weight read_rows(std::string_view name, int rows) {
+    return read_module(shards_, module(name), {.rows = rows, .columns = config_.hidden})
         .front()
         .weight;
   }
 
-  std::optional<Tensor> read_selection_bias() {
-    if (family_.selection_bias.empty()) return std::nullopt;
-    return shards_.at(module(family_.selection_bias))
-        .of({DType::kFloat32, DType::kBFloat16, DType::kFloat16}, "a bias")
-        .shaped({config_.experts})
-        .view();
+  void read_router() {
+    layer_.routing = config_.routing;
+    layer_.router = read_rows(first_present(family_.router), config_.experts);
+    layer_.router_extras.logit_bias = per_expert(family_.logit_bias, "a bias");
+    layer_.router_extras.expert_scales = per_expert(family_.expert_scales, "scales");
+    if (has_table_) {
+      layer_.router_extras.expert_table = read_table();
+    } else {
+      layer_.router_bias = per_expert(first_present(family_.selection_bias), "a bias");
+    }
+    if (family_.router_channel_weights.empty()) return;
+    layer_.channel_weights = {
+        floats(module(family_.router_channel_weights), {config_.hidden}, "scales").view(),
+        floats(module(family_.expert_channel_weights), {config_.hidden}, "a norm's weights")};
+  }
+
+  Tensor read_table() {
+    const StoredTensor& stored =
+        shards_.at(module(family_.expert_table)).of({DType::kInt64, DType::kInt32}, "expert ids");
+    const std::int64_t tokens =
+        stored.shape.rank() == 2 ? std::max<std::int64_t>(stored.shape[0], 1) : 1;
+    Tensor table = stored.shaped({tokens, config_.routing.top_k}).view();
+    const auto check = [&](auto id) {
+      for (std::int64_t i = 0; i < table.size(); ++i) {
+        std::memcpy(&id, table.data_as<std::byte>() + i * sizeof id, sizeof id);
+        if (id < 0 || id >= config_.experts) {
+          stored.refuse(fmt::format("holds {}, expected 0 to {}", id, config_.experts - 1));
+        }
+      }
+    };
+    stored.is(DType::kInt64) ? check(std::int64_t{}) : check(std::int32_t{});
+    return table;
   }
 
   std::vector<StoredMatrix> read_projection(std::string_view pattern, ModuleShape shape) {
-    if (pattern.find("{}") == std::string_view::npos) {
-      return read_module(shards_, module(pattern), shape);
-    }
-    const int count = std::exchange(shape.stack, std::nullopt).value_or(1);
+    const int count =
+        names_each_expert(pattern) ? std::exchange(shape.stack, std::nullopt).value_or(1) : 1;
     std::vector<StoredMatrix> matrices;
     for (int expert = 0; expert < count; ++expert) {
-      std::ranges::move(read_module(shards_, module(pattern, expert), shape),
+      layer_.expert_modules.push_back({module(pattern, expert), shape});
+      std::ranges::move(read_module(shards_, layer_.expert_modules.back().name, shape),
                         std::back_inserter(matrices));
     }
     return matrices;
@@ -116,22 +172,64 @@ class BlockReader {
 
   ExpertWeights read_experts(const ExpertNames& names, std::optional<int> count,
                              std::int64_t width) {
+    const bool gated = !names.gate.empty();
     const bool fused = names.up.empty();
-    const ModuleShape widening{count, fused ? 2 : 1, width, config_.hidden};
-    const auto gate = read_projection(names.gate, widening);
-    const auto up = fused ? gate : read_projection(names.up, widening);
-    const auto down = read_projection(names.down, {count, 1, config_.hidden, width});
-    check_alike(gate, gate.front());
-    check_alike(up, gate.front());
+    const ModuleShape widening{count,          fused ? 2 : 1,     width,
+                               config_.hidden, names.interleaved, names.transposed};
+    const auto first = read_projection(gated ? names.gate : names.up, widening);
+    const auto up = gated && !fused ? read_projection(names.up, widening) : first;
+    const auto down =
+        read_projection(names.down, {count, 1, config_.hidden, width, false, names.transposed});
+    check_alike(first, first.front());
+    check_alike(up, first.front());
     check_alike(down, down.front());
-    return {.gate = weights_of(gate, 0, widening.parts),
-            .up = weights_of(up, widening.parts - 1, widening.parts),
-            .down = weights_of(down)};
+    ExpertWeights weights{.gate = {},
+                          .up = weights_of(up, widening.parts - 1, widening.parts),
+                          .down = weights_of(down),
+                          .activation = config_.activation};
+    if (gated) weights.gate = weights_of(first, 0, widening.parts);
+    return weights;
+  }
+
+  /// [E, rows], copied from the modules of single experts.
+  Tensor gather_biases(std::string_view pattern, std::int64_t rows) {
+    const auto bytes = std::make_shared<std::vector<std::byte>>();
+    const DType dtype = floats(module(pattern) + ".bias", {rows}, "a bias").view().dtype();
+    for (int expert = 0; expert < config_.experts; ++expert) {
+      const Tensor bias = shards_.at(module(pattern, expert) + ".bias")
+                              .of({dtype}, "a bias like the first expert's")
+                              .shaped({rows})
+                              .view();
+      std::copy_n(bias.data_as<std::byte>(), bias.bytes(), std::back_inserter(*bytes));
+    }
+    return {bytes->data(), dtype, {config_.experts, rows}, {rows, 1}, Device::cpu(), bytes};
+  }
+
+  ExpertBiases read_biases(const ExpertNames& names) {
+    const std::int64_t width = config_.width;
+    if (names_each_expert(names.down) && shards_.contains(module(names.down) + ".bias")) {
+      return {gather_biases(names.gate, width), gather_biases(names.up, width),
+              gather_biases(names.down, config_.hidden)};
+    }
+    const ExpertNames& stacks = family_.experts.front();
+    const Tensor both =
+        floats(module(stacks.gate) + "_bias", {config_.experts, 2 * width}, "biases").view();
+    const auto part = [&](int index) {
+      return both.view(index * (stacks.interleaved ? 1 : width), {config_.experts, width},
+                       {2 * width, stacks.interleaved ? 2 : 1});
+    };
+    return {
+        part(0), part(1),
+        floats(module(stacks.down) + "_bias", {config_.experts, config_.hidden}, "biases").view()};
   }
 
   /// A bias, a smoothing scale or a further expert changes the result, so none may go unnoticed.
   void check_nothing_left() {
-    for (const std::string& name : shards_.unread(block_)) {
+    std::vector<std::string> unread;
+    for (const std::string_view part : family_.parts) {
+      std::ranges::move(shards_.unread(joined(block_, part)), std::back_inserter(unread));
+    }
+    for (const std::string& name : unread) {
       if (is_activation_scale(name)) continue;
       if (const StoredTensor& tensor = shards_.at(name); tensor.shape.product() > 0) {
         tensor.refuse(fmt::format(
@@ -143,8 +241,10 @@ class BlockReader {
 
   const Config& config_;
   const Family& family_;
+  bool has_table_;
   Shards shards_;
   std::string block_;
+  StoredLayer layer_;
 };
 
 }  // namespace

@@ -224,7 +224,7 @@ TEST_F(CheckpointTest, NeverIgnoresATensorOfTheLayer) {
 }
 
 TEST_F(CheckpointTest, NamesWhatItDoesNotImplement) {
-  expect_config_refused({{"model_type", "gpt_oss"}}, R"(model_type is "gpt_oss")");
+  expect_config_refused({{"model_type", "jamba"}}, R"(model_type is "jamba")");
   expect_config_refused({{"model_type", nullptr}}, "model_type is null");
   expect_config_refused({{"swiglu_limit", 7}}, "swiglu_limit is 7");
   const auto expect_quantization_refused = [&](const json& quantization, const std::string& why) {

@@ -36,6 +36,8 @@ LIKE_DEEPSEEK_V3 = {
     "kv_lora_rank": 16,
     "q_lora_rank": 16,
 }
+LIKE_QWEN2 = {**NARROW_EXPERTS, "num_experts": EXPERTS, "shared_expert_intermediate_size": 96}
+ONLY_ATTENTION = {"layer_types": ["full_attention"] * 2, "head_dim": 32}
 FAMILIES = {
     "qwen3_moe": {**NARROW_EXPERTS, "num_experts": EXPERTS, "norm_topk_prob": True},
     "mixtral": {"num_local_experts": EXPERTS},
@@ -55,6 +57,37 @@ FAMILIES = {
     "glm_moe_dsa": LIKE_DEEPSEEK_V3,
     "minimax_m2": {"num_local_experts": EXPERTS},
     "olmoe": {"num_experts": EXPERTS},
+    "qwen2_moe": LIKE_QWEN2,
+    "qwen3_next": {**LIKE_QWEN2, **ONLY_ATTENTION},
+    "qwen3_5_moe_text": {**LIKE_QWEN2, **ONLY_ATTENTION},
+    "deepseek_v4": {
+        "moe_intermediate_size": WIDTH,
+        "n_routed_experts": EXPERTS,
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "swiglu_limit": 1.5,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+    },
+    "gpt_oss": {"num_local_experts": EXPERTS, "initializer_range": 3 * HIDDEN**-0.5},
+    "llama4_text": {"num_local_experts": EXPERTS, "intermediate_size_mlp": 2 * WIDTH},
+    "nemotron_h": {
+        **NARROW_EXPERTS,
+        "n_routed_experts": EXPERTS,
+        "moe_shared_expert_intermediate_size": 2 * WIDTH,
+        "routed_scaling_factor": 2.5,
+        "layers_block_type": ["full_attention", "moe"],
+    },
+    "gemma4_text": {
+        **NARROW_EXPERTS,
+        **ONLY_ATTENTION,
+        "enable_moe_block": True,
+        "num_experts": EXPERTS,
+        "top_k_experts": 3,
+        "hidden_size_per_layer_input": 0,
+    },
 }
 
 
@@ -64,19 +97,46 @@ def small_model(family, dtype=torch.bfloat16, **options):
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, experts_implementation="eager"
     )
-    for name, buffer in model.named_buffers():
+    # transformers starts these as zeros or ones, which would hide their use.
+    for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):
-            buffer.normal_(std=0.1)
+            tensor.normal_(std=0.1)
+        elif name.endswith(("_proj_bias", "router.bias")):
+            tensor.normal_()
+        elif name.endswith(("router.scale", "per_expert_scale", "feedforward_layernorm_2.weight")):
+            tensor.uniform_(0.5, 4)
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
     return model.eval()
 
 
 def block_of(model, layer):
-    layer = model.base_model.layers[layer]
-    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+    """Gemma 4 has no such block: its router and experts belong to the layer."""
+    modules = {name: part for name, part in model.named_modules() if "vision" not in name}
+    layer = next(part for name, part in modules.items() if name.endswith(f"layers.{layer}"))
+    if hasattr(layer, "experts"):
+        return layer
+    names = ("block_sparse_moe", "feed_forward", "mixer", "mlp")
+    return next(getattr(layer, name) for name in names if hasattr(layer, name))
+
+
+class GemmaBlock(nn.Module):
+    """From the experts' input, which is normalised and weighted already, to their output."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.router, self.experts = layer.router, layer.experts
+        self.router.norm = nn.Identity()
+        self.channel_weights = layer.pre_feedforward_layernorm_2.weight
+
+    def forward(self, x):
+        _, weights, ids = self.router(x[0] / self.channel_weights)
+        return self.experts(x[0], ids, weights)
 
 
 def float64_block(model, layer):
-    return copy.deepcopy(block_of(model, layer)).double()
+    block = copy.deepcopy(block_of(model, layer)).double()
+    return GemmaBlock(block) if model.config.model_type == "gemma4_text" else block
 
 
 def tokens(count=67, dtype=torch.bfloat16):
@@ -84,9 +144,10 @@ def tokens(count=67, dtype=torch.bfloat16):
 
 
 @torch.no_grad()
-def row_errors(y, block, x):
+def row_errors(y, block, x, *arguments):
     """How far each row of `y` is from what transformers' float64 `block` makes of `x`."""
-    expected = block(x.double().reshape(1, -1, x.shape[-1]))[0]
+    result = block(x.double().reshape(1, -1, x.shape[-1]), *arguments)
+    expected = (result[0] if isinstance(result, tuple) else result).reshape(-1, x.shape[-1])
     return (y.cpu().double().reshape(expected.shape) - expected).norm(dim=1) / expected.norm(dim=1)
 
 
@@ -94,23 +155,42 @@ def edit_json(file, **changes):
     file.write_text(json.dumps({**json.loads(file.read_text()), **changes}))
 
 
-def linear(weight):
+def linear(weight, bias=None):
     module = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    module.weight = nn.Parameter(weight.detach().clone())
+    module.weight = nn.Parameter(weight.detach().contiguous().clone())
+    module.bias = None if bias is None else nn.Parameter(bias.detach().clone())
     return module
 
 
+def stacks_of(experts):
+    """Views of gate, if there is one, up and down: each as [E, N, K], with its biases or None."""
+    kind = type(experts).__name__
+    if kind == "NemotronHExperts":
+        return [(experts.up_proj, None), (experts.down_proj, None)]
+    both, down = experts.gate_up_proj, experts.down_proj
+    if kind == "GptOssExperts":
+        parts = [(both.mT[:, i::2], experts.gate_up_proj_bias[:, i::2]) for i in range(2)]
+        return [*parts, (down.mT, experts.down_proj_bias)]
+    if kind == "Llama4TextExperts":
+        both, down = both.mT, down.mT
+    width = down.shape[2]
+    return [(both[:, :width], None), (both[:, width:], None), (down, None)]
+
+
 def split_experts(model):
-    """compressed-tensors quantises only nn.Linear, so its users give each expert three."""
-    numbered = model.config.model_type in ("mixtral", "minimax_m2")
-    names = ("w1", "w3", "w2") if numbered else PROJECTIONS
+    """compressed-tensors quantises only nn.Linear, so its users give each expert its own."""
+    numbered = model.config.model_type in ("mixtral", "minimax_m2", "deepseek_v4")
     for layer in range(model.config.num_hidden_layers):
         block = block_of(model, layer)
         if hasattr(block, "experts"):
-            stacks = (*block.experts.gate_up_proj.chunk(2, dim=1), block.experts.down_proj)
+            stacks = stacks_of(block.experts)
+            names = (("w1", "w3", "w2") if numbered else PROJECTIONS)[-len(stacks) :]
             block.experts = nn.ModuleList(
-                nn.ModuleDict(zip(names, map(linear, weights), strict=True))
-                for weights in zip(*stacks, strict=True)
+                nn.ModuleDict(
+                    (name, linear(weights[index], None if biases is None else biases[index]))
+                    for name, (weights, biases) in zip(names, stacks, strict=True)
+                )
+                for index in range(len(stacks[0][0]))
             )
 
 
@@ -141,7 +221,7 @@ def save_nvfp4(model, folder, layer, scheme="NVFP4A16", ignore=(), **save_option
     expected = float64_block(model, layer)
     model = copy.deepcopy(model)
     split_experts(model)
-    ignore = ["lm_head", "re:.*self_attn", *ignore]
+    ignore = ["lm_head", "re:.*self_attn", "re:.*router", "re:.*shared_expert_gate", *ignore]
     config = QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=ignore)
     apply_quantization_config(model, config)
     for module in model.modules():
@@ -154,11 +234,9 @@ def save_nvfp4(model, folder, layer, scheme="NVFP4A16", ignore=(), **save_option
 
     block = block_of(model, layer)
     for index, expert in enumerate(block.experts):
-        gate, up, down = map(exact_weight, expert.values())
-        expected.experts.gate_up_proj[index] = torch.cat([gate, up])
-        expected.experts.down_proj[index] = down
-    if hasattr(block, "shared_experts"):
-        for name in PROJECTIONS:
-            stored = exact_weight(getattr(block.shared_experts, name))
-            getattr(expected.shared_experts, name).weight.copy_(stored)
+        for (stack, _), module in zip(stacks_of(expected.experts), expert.values(), strict=True):
+            stack[index] = exact_weight(module)
+    for name, module in block.named_modules():
+        if name.startswith("shared_expert") and name.endswith(PROJECTIONS):
+            expected.get_submodule(name).weight.copy_(exact_weight(module))
     return expected

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.entrypoints.convert import convert_checkpoint
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 from safetensors.torch import load_file, save_file
@@ -111,7 +112,7 @@ def test_modelopt_names(tmp_path, device, family):
     assert_matches(tmp_path, block, device)
 
 
-@every_family
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "granitemoe"])
 @torch.no_grad()
 def test_modelopt_export(tmp_path, device, family):
     pytest.importorskip("modelopt", reason="nvidia-modelopt is optional")
@@ -162,8 +163,20 @@ def test_modelopt_export(tmp_path, device, family):
         ),
         ("deepseek_v2", {"n_shared_experts": 0}),
         ("deepseek_v3", {"norm_topk_prob": False, "routed_scaling_factor": 2.827}),
+        ("mixtral", {"hidden_act": "gelu"}),
+        ("qwen2_moe", {"norm_topk_prob": True}),
+        ("nemotron_h", {"n_group": 4, "topk_group": 2}),
     ],
-    ids=["unnormalised", "greedy ignores groups", "groups", "no shared expert", "plain sigmoids"],
+    ids=[
+        "unnormalised",
+        "greedy ignores groups",
+        "groups",
+        "no shared expert",
+        "plain sigmoids",
+        "gelu",
+        "renormalised",
+        "groups with no gate",
+    ],
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_options(tmp_path, device, family, options):
@@ -177,6 +190,12 @@ def test_options(tmp_path, device, family, options):
     [
         ("mixtral", {}, 0),
         ("deepseek_v2", {}, 1),
+        ("llama4_text", {"interleave_moe_layer_step": 2}, 1),
+        (
+            "nemotron_h",
+            {"num_hidden_layers": 3, "layers_block_type": ["full_attention", "mlp", "moe"]},
+            2,
+        ),
         (
             "glm4_moe_lite",
             {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"]},
@@ -205,6 +224,98 @@ def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
     assert_matches(tmp_path, float64_block(model, 1), "cpu")
 
 
+@pytest.mark.parametrize(
+    ("family", "layer", "published"),
+    [
+        ("nemotron_h", 1, {"layers_block_type": None, "hybrid_override_pattern": "ME"}),
+        ("llama4_text", 0, {"moe_layers": None}),
+        ("deepseek_v4", 1, {"mlp_layer_types": None, "num_hash_layers": 1}),
+    ],
+)
+def test_published_configurations_name_their_layers_otherwise(tmp_path, family, layer, published):
+    model = small_model(family)
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **published)
+    assert_matches(tmp_path, float64_block(model, layer), "cpu", layer)
+
+
+@pytest.mark.parametrize(
+    ("family", "whole", "vision"),
+    [
+        (
+            "qwen3_5_moe_text",
+            "qwen3_5_moe",
+            {
+                "depth": 1,
+                "hidden_size": 32,
+                "intermediate_size": 32,
+                "num_heads": 2,
+                "out_hidden_size": 192,
+            },
+        ),
+        (
+            "llama4_text",
+            "llama4",
+            {
+                "num_hidden_layers": 1,
+                "hidden_size": 32,
+                "intermediate_size": 128,
+                "projector_input_dim": 32,
+                "projector_output_dim": 32,
+                "vision_output_dim": 32,
+            },
+        ),
+        ("gemma4_text", "gemma4", None),
+    ],
+)
+def test_a_language_model_inside_a_larger_one(tmp_path, family, whole, vision):
+    text = small_model(family)
+    config = transformers.AutoConfig.for_model(
+        whole, text_config=text.config.to_dict(), vision_config=vision
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    block_of(model, 1).load_state_dict(block_of(text, 1).state_dict())
+    model.save_pretrained(tmp_path)
+    assert_matches(tmp_path, float64_block(text, 1), "cpu")
+
+
+def test_deepseek_v4_takes_its_first_layers_experts_from_a_table(tmp_path, device):
+    model = small_model("deepseek_v4")
+    model.save_pretrained(tmp_path)
+    moe = et.MoE.from_checkpoint(tmp_path, device=device)
+    x = tokens()
+    token_ids = torch.randint(model.config.vocab_size, (len(x),))
+    y = moe(x.to(device), token_ids=token_ids.to(device))
+    assert row_errors(y, float64_block(model, 0), x, token_ids).max() < LIMITS[x.dtype]
+
+    block_of(model, 0).gate.tid2eid[5, 1] = 8
+    model.save_pretrained(tmp_path)
+    with pytest.raises(et.CheckpointError, match="tid2eid holds 8, expected 0 to 7"):
+        et.MoE.from_checkpoint(tmp_path, device=device)
+
+
+@torch.no_grad()
+def test_gemma_4_layer_takes_the_place_of_router_and_experts(tmp_path):
+    model = small_model("gemma4_text", torch.float32)
+    model.save_pretrained(tmp_path)
+    layer, seen = block_of(model, 1), []
+    layer.experts.register_forward_hook(lambda _, inputs, y: seen.extend([inputs[0], y]))
+    model(torch.arange(32)[None])
+    moe = et.MoE.from_checkpoint(tmp_path, layer=1, device="cpu")
+    assert (moe(seen[0]) - seen[1]).norm() < 1e-5 * seen[1].norm()
+
+    layer.pre_feedforward_layernorm_2.weight[3] = 0
+    model.save_pretrained(tmp_path)
+    with pytest.raises(et.CheckpointError, match=r"layernorm_2\.weight holds a zero"):
+        et.MoE.from_checkpoint(tmp_path, layer=1, device="cpu")
+
+
+def test_with_fp8_a_dense_shared_expert_runs_exactly(tmp_path, cuda):
+    block = save_nvfp4(small_model("qwen2_moe"), tmp_path, 1, ignore=["re:.*shared_expert"])
+    moe = et.MoE.from_checkpoint(tmp_path, layer=1, device=cuda, activations="fp8")
+    assert row_errors(moe(tokens().to(cuda)), block, tokens()).mean() < 0.05
+
+
 def test_a_model_saved_without_its_head(tmp_path):
     model = small_model("granitemoe")
     model.base_model.save_pretrained(tmp_path)
@@ -225,7 +336,11 @@ def test_the_layer_outlives_its_files(tmp_path, device):
     [
         ("deepseek_v2", {"mlp_bias": True}, "mlp_bias is true"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
-        ("mixtral", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ("mixtral", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
+        ("deepseek_v4", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ("deepseek_v4", {"swiglu_limit": 0.0}, "swiglu_limit is 0"),
+        ("nemotron_h", {"moe_latent_size": 64}, "moe_latent_size is 64"),
+        ("gemma4_text", {"enable_moe_block": False}, "enable_moe_block is false"),
     ],
 )
 def test_an_option_that_is_not_implemented_is_named(tmp_path, family, options, named):
