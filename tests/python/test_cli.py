@@ -228,3 +228,11 @@ def test_bad_arguments_are_explained(tmp_path, arguments, code, cause):
     done = expertile(*arguments.split(), code=code, cwd=tmp_path)
     assert cause in done.stderr
     assert done.stdout == ""
+
+
+@pytest.mark.parametrize(
+    "family", ["deepseek_v4", "gpt_oss", "llama4_text", "nemotron_h", "qwen2_moe"]
+)
+def test_run_checks_every_kind_of_layer(tmp_path, family):
+    small_model(family).save_pretrained(tmp_path)
+    expertile("run", tmp_path, "--device", "cpu", "--tokens", 9)
