@@ -34,7 +34,9 @@ class Evaluator::Frame {
   Frame(const Evaluator& plan, std::byte* memory, int pitch)
       : plan_(plan), memory_(memory), pitch_(pitch) {}
 
-  std::byte* at(Id id) const { return memory_ + plan_.slots_[id] * pitch_; }
+  std::byte* at(Id id) const {
+    return plan_.constants_[id] ? plan_.constants_[id]->bytes : memory_ + plan_.slots_[id] * pitch_;
+  }
 
   /// Zeros fill the last vector.
   void set(Id id, const void* from, int count) const {
@@ -49,7 +51,7 @@ class Evaluator::Frame {
   }
 
  private:
-  int width(Id id) const { return tile::bits_of(plan_.formula_.types[id]) == 64 ? 8 : 4; }
+  int width(Id id) const { return plan_.width(id); }
 
   template <class Work>
   void with_words(Id id, const Work& work) const {
@@ -68,7 +70,7 @@ class Evaluator::Frame {
     const Id result = step.results[0];
     switch (step.kind) {
       case Step::Kind::kConstant:
-        return fill(result, step.bits, count);
+        return;
       case Step::Kind::kLength:
         return fill(result, count, count);
       case Step::Kind::kIndex:
@@ -143,11 +145,26 @@ const Evaluator& Evaluator::of(const tile::Formula& formula, const Kernels& kern
 }
 
 Evaluator::Evaluator(const tile::Formula& formula, const Kernels& kernels)
-    : formula_(formula), slots_(formula.types.size(), -1), vectorised_(formula.types.size()) {
+    : formula_(formula),
+      constants_(formula.types.size()),
+      slots_(formula.types.size(), -1),
+      vectorised_(formula.types.size()) {
+  repeat_constants();
   place(kernels);
   require(slot_count_ <= kMaxSlots,
           "an activation or a score holds {} values at once, expected at most {} on the cpu",
           slot_count_, kMaxSlots);
+}
+
+void Evaluator::repeat_constants() {
+  for (const Step& step : formula_.body.steps) {
+    if (step.kind != Step::Kind::kConstant) continue;
+    const Id id = step.results[0];
+    constants_[id] = std::make_unique<Repeated>();
+    for (int i = 0; i < kMaxCount; ++i) {
+      std::memcpy(constants_[id]->bytes + i * width(id), &step.bits, width(id));
+    }
+  }
 }
 
 /// Walks backwards: a value takes a slot at its last use, and gives it back where it is defined.
@@ -155,11 +172,11 @@ void Evaluator::place(const Kernels& kernels) {
   std::vector<int> spare;
   const auto take = [&](const Ids& ids) {
     for (const Id id : ids) {
-      if (slots_[id] >= 0) continue;
+      if (slots_[id] >= 0 || constants_[id]) continue;
       if (spare.empty()) spare.push_back(slot_count_++);
       slots_[id] = spare.back();
       spare.pop_back();
-      slot_width_ = std::max(slot_width_, tile::bytes_of(formula_.types[id]));
+      slot_width_ = std::max(slot_width_, width(id));
     }
   };
   const auto visit = [&](const Step& step, Ids& defined) {
@@ -172,6 +189,7 @@ void Evaluator::place(const Kernels& kernels) {
   const tile::Formula::Block& body = formula_.body;
   take(body.results);
   for (auto step = body.steps.rbegin(); step != body.steps.rend(); ++step) {
+    if (step->kind == Step::Kind::kConstant) continue;
     Ids defined = step->combiner.arguments;  // A combiner's values last as long as its reduction.
     take(defined);
     take(step->combiner.results);

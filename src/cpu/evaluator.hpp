@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <initializer_list>
+#include <memory>
 #include <vector>
 
 #include "cpu/kernels.hpp"
@@ -25,10 +26,20 @@ class Evaluator {
   using Step = tile::Formula::Step;
   class Frame;
 
+  static constexpr int kMaxCount = 1024;
+
+  /// A constant, in every element.
+  struct alignas(Sums) Repeated {
+    std::byte bytes[kMaxCount * sizeof(tile::Bits)];
+  };
+
+  int width(tile::Id id) const { return tile::bits_of(formula_.types[id]) == 64 ? 8 : 4; }
+  void repeat_constants();
   void place(const Kernels& kernels);
 
   const tile::Formula& formula_;
-  /// A value lives in a slot on the stack, which others reuse after its last use.
+  std::vector<std::unique_ptr<Repeated>> constants_;  ///< By value. Most are null.
+  /// Any other value lives in a slot on the stack, which others reuse after its last use.
   std::vector<int> slots_;
   int slot_count_ = 0;
   int slot_width_ = 4;                      ///< The bytes that a slot has for each element.

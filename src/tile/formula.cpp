@@ -44,35 +44,26 @@ class Lowering {
                           what));
   }
 
-  /// What a step of `block` reads for these values.
-  Ids use(const Ids& ids, Formula::Block& block) {
-    Ids used;
-    for (const Id id : ids) {
-      used.push_back(sources_[id]);
-      const auto constant = constants_.find(sources_[id]);
-      if (constant == constants_.end()) continue;
-      used.back() = static_cast<Id>(formula_.types.size());
-      formula_.types.push_back(storage_of(program_.types[id]));
-      block.steps.push_back({Kind::kConstant, {}, {used.back()}, constant->second});
-    }
-    return used;
+  Ids sources_of(const Ids& ids) const {
+    Ids sources;
+    for (const Id id : ids) sources.push_back(sources_[id]);
+    return sources;
   }
 
   Formula::Block lower(const Block& from, bool in_combiner) {
     Formula::Block block{.arguments = from.arguments, .steps = {}, .results = {}};
     for (const Op& op : from.ops) lower(op, block, in_combiner);
-    block.results = use(from.results, block);
+    block.results = sources_of(from.results);
     return block;
   }
 
   void lower(const Op& op, Formula::Block& block, bool in_combiner) {
     const auto add = [&](Kind kind) -> Formula::Step& {
-      Ids operands = use(op.operands, block);
-      return block.steps.emplace_back(Formula::Step{kind, std::move(operands), op.results});
+      return block.steps.emplace_back(Formula::Step{kind, sources_of(op.operands), op.results});
     };
     switch (op.code) {
       case Code::kConstant:
-        constants_[op.results[0]] = op.numbers[0];
+        add(Kind::kConstant).bits = op.numbers[0];
         break;
       case Code::kRange:
         if (!on_rows()) refuse(op, "use arange");
@@ -113,7 +104,6 @@ class Lowering {
   const Program& program_;
   std::int64_t length_;
   Ids sources_;  ///< Each value itself, or that of which it is a view.
-  std::map<Id, Bits> constants_;
   Formula formula_;
 };
 

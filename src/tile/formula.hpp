@@ -22,7 +22,7 @@ struct Formula {
 
   struct Step {
     enum class Kind : std::uint8_t {
-      kConstant,  ///< Each use has its own, just ahead of it.
+      kConstant,  ///< Only ever in the body.
       kIndex,     ///< `bits`, plus the element's place in the row.
       kLength,    ///< Of the row.
       kCall,
