@@ -66,6 +66,18 @@ std::string excerpt(const nlohmann::json& value) {
   return text.size() <= kMaxLength ? text : text.substr(0, kMaxLength) + "...";
 }
 
+/// Prepends the way from `from` to `to`, as ".a[2].b", if there is one.
+bool find_way(const nlohmann::json& from, const nlohmann::json* to, std::string& way) {
+  if (&from == to) return true;
+  if (!from.is_structured()) return false;
+  for (const auto& item : from.items()) {
+    if (!find_way(item.value(), to, way)) continue;
+    way.insert(0, from.is_object() ? '.' + item.key() : '[' + item.key() + ']');
+    return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 struct Json::Document {
@@ -80,37 +92,35 @@ Json Json::parse(std::string_view text, const fs::path& file) {
   } catch (const nlohmann::json::exception& error) {
     fail_in(file, "expected JSON in UTF-8: {}", reason_of(error));
   }
-  Json root(document, &document->root, "");
+  Json root(document, &document->root);
   if (!document->root.is_object()) root.refuse("an object");
   return root;
 }
 
 Json Json::read(const fs::path& file) { return parse(MappedFile(file).bytes(), file); }
 
-Json::operator bool() const { return value_ != nullptr && !value_->is_null(); }
+Json::operator bool() const { return missing_.empty() && !nearest_->is_null(); }
 
-bool Json::empty() const { return !*this || value_->empty(); }
+bool Json::empty() const { return !*this || nearest_->empty(); }
 
 bool Json::equals(std::string_view json) const {
-  return (*this ? *value_ : nlohmann::json()) == nlohmann::json::parse(json);
-}
-
-Json Json::member(std::string_view key, const nlohmann::json* value) const {
-  return {document_, value, key_.empty() ? std::string(key) : fmt::format("{}.{}", key_, key)};
+  return (*this ? *nearest_ : nlohmann::json()) == nlohmann::json::parse(json);
 }
 
 Json Json::operator[](std::string_view key) const {
-  if (!*this || key.empty()) return member(key, nullptr);
-  if (!value_->is_object()) refuse("an object");
-  const auto found = value_->find(key);
-  return member(key, found != value_->end() ? &*found : nullptr);
+  if (*this && !key.empty()) {
+    if (!nearest_->is_object()) refuse("an object");
+    const auto found = nearest_->find(key);
+    if (found != nearest_->end()) return {document_, &*found};
+  }
+  return {document_, nearest_, fmt::format("{}.{}", missing_, key)};
 }
 
 std::vector<std::pair<std::string, Json>> Json::members() const {
-  if (!*this || !value_->is_object()) refuse("an object");
+  if (!*this || !nearest_->is_object()) refuse("an object");
   std::vector<std::pair<std::string, Json>> members;
-  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
-    members.emplace_back(key, member(key, &value));
+  for (const auto& [key, value] : nearest_->get_ref<const nlohmann::json::object_t&>()) {
+    members.emplace_back(key, Json(document_, &value));
   }
   return members;
 }
@@ -118,43 +128,41 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
 std::vector<Json> Json::elements() const {
   std::vector<Json> elements;
   if (!*this) return elements;
-  if (!value_->is_array()) refuse("a list");
-  for (const nlohmann::json& element : *value_) {
-    elements.push_back({document_, &element, fmt::format("{}[{}]", key_, elements.size())});
-  }
+  if (!nearest_->is_array()) refuse("a list");
+  for (const nlohmann::json& element : *nearest_) elements.push_back({document_, &element});
   return elements;
 }
 
 bool Json::boolean() const {
-  if (!*this || !value_->is_boolean()) refuse("true or false");
-  return value_->get<bool>();
+  if (!*this || !nearest_->is_boolean()) refuse("true or false");
+  return nearest_->get<bool>();
 }
 
 std::int64_t Json::integer(std::int64_t low, std::int64_t high) const {
-  if (*this && value_->is_number_integer()) {
-    const auto value = value_->get<std::int64_t>();
-    const bool wrapped = value_->is_number_unsigned() && value < 0;
+  if (*this && nearest_->is_number_integer()) {
+    const auto value = nearest_->get<std::int64_t>();
+    const bool wrapped = nearest_->is_number_unsigned() && value < 0;
     if (!wrapped && value >= low && value <= high) return value;
   }
   refuse(fmt::format("an integer from {} to {}", low, high));
 }
 
 float Json::finite_float() const {
-  if (!*this || !value_->is_number() ||
-      std::abs(value_->get<double>()) > std::numeric_limits<float>::max()) {
+  if (!*this || !nearest_->is_number() ||
+      std::abs(nearest_->get<double>()) > std::numeric_limits<float>::max()) {
     refuse("a finite number");
   }
-  return value_->get<float>();
+  return nearest_->get<float>();
 }
 
 const std::string& Json::string() const {
-  if (!*this || !value_->is_string()) refuse("a string");
-  return value_->get_ref<const std::string&>();
+  if (!*this || !nearest_->is_string()) refuse("a string");
+  return nearest_->get_ref<const std::string&>();
 }
 
 std::string_view Json::one_of(std::span<const std::string_view> choices) const {
   const auto found =
-      *this && value_->is_string() ? std::ranges::find(choices, string()) : choices.end();
+      *this && nearest_->is_string() ? std::ranges::find(choices, string()) : choices.end();
   if (found == choices.end()) {
     refuse(fmt::format("one that is implemented: \"{}\"", fmt::join(choices, "\", \"")));
   }
@@ -162,8 +170,11 @@ std::string_view Json::one_of(std::span<const std::string_view> choices) const {
 }
 
 void Json::refuse(std::string_view expected) const {
-  fail_in(document_->file, "{} is {}, expected {}", key_.empty() ? "the JSON" : key_,
-          value_ != nullptr ? excerpt(*value_) : "missing", expected);
+  std::string way = missing_;
+  find_way(document_->root, nearest_, way);
+  if (way.starts_with('.')) way.erase(0, 1);
+  fail_in(document_->file, "{} is {}, expected {}", way.empty() ? "the JSON" : way,
+          missing_.empty() ? excerpt(*nearest_) : "missing", expected);
 }
 
 std::string json_string(std::string_view text) {

@@ -51,13 +51,14 @@ class Json {
  private:
   struct Document;
 
-  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
-      : document_(std::move(document)), value_(value), key_(std::move(key)) {}
-  Json member(std::string_view key, const nlohmann::json* value) const;
+  Json(std::shared_ptr<const Document> document, const nlohmann::json* nearest,
+       std::string missing = {})
+      : document_(std::move(document)), nearest_(nearest), missing_(std::move(missing)) {}
 
+  // A place does not hold its whole key, which a long list would repeat for every element.
   std::shared_ptr<const Document> document_;
-  const nlohmann::json* value_;  ///< Null if absent.
-  std::string key_;
+  const nlohmann::json* nearest_;  ///< The value, or if it is absent the last one on the way to it.
+  std::string missing_;            ///< The rest of the way, as ".a.b".
 };
 
 /// `text` as a JSON string.

@@ -132,6 +132,7 @@ Ids Builder::ids(const Values& values) {
 }
 
 Values Builder::emit(Op op, const Values& operands, const Types& results) {
+  require(++op_count_ <= kMaxValues, "a kernel has at most {} operations", kMaxValues);
   op.operands = ids(operands);
   Values values = define(results);
   op.results = ids(values);

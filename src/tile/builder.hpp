@@ -65,6 +65,7 @@ class Builder {
   Types types_;
   std::vector<Op> ops_;  ///< Of the block that is being recorded.
   std::vector<Op> constant_ops_;
+  int op_count_ = 0;  ///< In all blocks. Some operations define no value.
   std::map<std::pair<std::string, Bits>, Value> constants_;
   std::function<Value(const Value&)> sum_;
 };

@@ -1,24 +1,12 @@
 """The package as a whole, each time in a new process."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import expertile as et
+from processes import PACKAGE, python
 
-PACKAGE = Path(et.__file__).parent
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def python(*arguments, package=PACKAGE):
-    environment = os.environ | {"PYTHONPATH": str(package.parent)}
-    result = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_import_loads_no_framework():
