@@ -11,8 +11,6 @@ using ops::Argument;
 void quantize(const Tensor& weight, const QuantizedTensor& out, Stream stream) {
   Argument("quantize", "weight", weight).floating().aligned();
   const QuantizedShapes shapes = quantized_shapes(weight.shape(), out.format());
-  Argument("quantize", "weight", weight)
-      .shaped(weight.shape()[-1] > 0 && weight.shape()[-2] > 0, "matrices that are not empty");
   require(out.scale_layout() == ScaleLayout::kRowMajor,
           "quantize: out has swizzled scales, expected row-major ones");
   Argument("quantize", "out.codes", out.codes())
@@ -27,7 +25,7 @@ void quantize(const Tensor& weight, const QuantizedTensor& out, Stream stream) {
       .on(weight.device())
       .shaped(shapes.global_scale)
       .writable();
-  if (weight.size() > 0) api::backend_of(weight.device()).quantize(weight, out, stream);
+  api::backend_of(weight.device()).quantize(weight, out, stream);
 }
 
 QuantizedTensor quantize(const Tensor& weight, Format format, Stream stream) {

@@ -48,8 +48,11 @@ jit::KernelSource copy_scales_source() { return {"copy_scales", kHeader, "CopySc
 
 void quantize(const jit::Gpu& gpu, const Tensor& weight, const QuantizedTensor& out,
               Stream stream) {
+  if (out.global_scale().size() == 0) return;
+  // Of an empty matrix there is only the global scale to write. NVFP4's kernels make it 1.
+  const Format format = weight.size() > 0 ? out.format() : Format::kNvfp4;
   std::vector<jit::Kernel> kernels;
-  for (const jit::KernelSource& source : quantize_sources(weight.dtype(), out.format())) {
+  for (const jit::KernelSource& source : quantize_sources(weight.dtype(), format)) {
     kernels.emplace_back(gpu, source);
   }
   const MatrixGrid grid = grid_of(out.scales().shape(), 1);
@@ -60,10 +63,10 @@ void quantize(const jit::Gpu& gpu, const Tensor& weight, const QuantizedTensor& 
                                       .codes = out.codes().data_as<std::uint8_t>(),
                                       .scales = out.scales().data_as<std::uint8_t>(),
                                       .largest = out.global_scale().data_as<std::uint32_t>()};
-  if (out.format() == Format::kFp8) {
+  if (format == Format::kFp8) {
     kernels[0]({.blocks = out.scales().size(), .threads = device::QuantizeParams::kFp8Threads},
                params, stream);
-  } else if (out.format() == Format::kNvfp4) {
+  } else if (format == Format::kNvfp4) {
     gpu.fill(params.largest, 0, out.global_scale().bytes(), stream);
     kernels[0](launch_of(grid.runs()), params, stream);
     kernels[1](launch_of(grid.runs()), params, stream);

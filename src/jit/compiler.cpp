@@ -68,8 +68,6 @@ int newest_usable_major() {
 
 Nvrtc load_nvrtc() {
   const int newest = newest_usable_major();
-  require<DeviceError>(newest >= 12, "the NVIDIA driver supports CUDA {}, expected 12 or later",
-                       newest);
   for (int major = newest; major >= 12; --major) {
     for (const fs::path& folder : nvrtc_folders()) {
       void* const library =

@@ -1,5 +1,6 @@
 #include "jit/disk_cache.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,7 +27,7 @@ fs::path environment_path(const char* name) {
 
 /// An entry is code that we run, so it counts only if no other user, but root, could write it.
 bool is_trusted(const struct stat& status) {
-  return (status.st_uid == geteuid() || status.st_uid == 0) &&
+  return S_ISREG(status.st_mode) && (status.st_uid == geteuid() || status.st_uid == 0) &&
          (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
@@ -50,7 +51,9 @@ fs::path DiskCache::path_of(std::string_view key) const { return folder_ / diges
 
 std::optional<std::string> DiskCache::find(std::string_view key) const {
   if (folder_.empty()) return {};
-  const File file(std::fopen(path_of(key).c_str(), "rbe"));
+  // Whatever else has taken an entry's name, a pipe or a link to a huge file, must not hold us up.
+  const File file(
+      fdopen(open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW), "rb"));
   struct stat status{};
   if (!file || fstat(fileno(file.get()), &status) != 0 || !is_trusted(status)) return {};
 
@@ -68,7 +71,7 @@ void DiskCache::store(std::string_view key, std::string_view value) const {
   if (fs::create_directories(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
 
   std::string temporary = path_of(key).string() + ".XXXXXX";
-  const File file(fdopen(mkstemp(temporary.data()), "wb"));
+  const File file(fdopen(mkostemp(temporary.data(), O_CLOEXEC), "wb"));
   if (!file) return;
   const std::string entry = checksum(key, value).append(value);
   const bool written = std::fwrite(entry.data(), 1, entry.size(), file.get()) == entry.size() &&

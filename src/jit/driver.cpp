@@ -7,6 +7,13 @@ const Driver& symbols() {
   static const Driver loaded = [] {
     void* const library = dlopen("libcuda.so.1", RTLD_NOW);
     if (library == nullptr) fail<DeviceError>("no NVIDIA driver was found: {}", dlerror());
+    // An older one lacks some of the other functions.
+    int version = 0;
+    Symbol<int(int*)>(library, "cuDriverGetVersion")(&version);
+    require<DeviceError>(version >= 12000,
+                         "the NVIDIA driver supports CUDA {}.{}, expected 12.0 or later: update "
+                         "it to release 525 or a later one",
+                         version / 1000, version % 1000 / 10);
     return Driver{library};
   }();
   return loaded;

@@ -12,6 +12,7 @@
 
 #include "jit/disk_cache.hpp"
 #include "jit/driver.hpp"
+#include "jit/kernel_log.hpp"
 #include "jit/launcher.hpp"
 
 namespace expertile::jit {
@@ -41,6 +42,7 @@ void* load(const Gpu& gpu, const KernelSource& source) {
   driver().function_attribute(&static_bytes, Driver::kStaticSharedBytes, function);
   driver().set_function_attribute(function, Driver::kMaxDynamicSharedBytes,
                                   gpu.facts().shared_bytes_per_block - static_bytes);
+  log_load(function, source);
   return function;
 }
 
@@ -70,6 +72,8 @@ void Kernel::launch_with(const Launch& launch, std::span<const std::byte> params
                          Stream stream) const {
   require(launch.blocks <= std::numeric_limits<int>::max(),
           "a kernel needs {} blocks, more than a GPU can launch", launch.blocks);
+  if (launch.blocks == 0) return;
+  log_launch(function_);
   submit(*gpu_, function_, launch, params, stream);
 }
 

@@ -17,13 +17,19 @@ def normal(*shape, device="cpu", dtype=torch.bfloat16, deviation=1.0):
 
 
 def weight(count, rows, columns, device, encoding):
-    """`encoding` is "nvfp4" or a dtype. Outputs have about the size of inputs."""
+    """`encoding` is a format or a dtype. Outputs have about the size of inputs."""
+    if encoding in ("mxfp4", "int4", "fp8"):
+        return et.quantize(weight(count, rows, columns, device, torch.bfloat16), encoding)
     if encoding != "nvfp4":
         return normal(count, rows, columns, device=device, dtype=encoding, deviation=columns**-0.5)
     codes = torch.randint(256, (count, rows, columns // 2), dtype=torch.uint8)
     scales = (32 + 400 * torch.rand(count, rows, columns // 16)).to(torch.float8_e4m3fn)
     global_scale = (0.5 + torch.rand(count)) / 750 * columns**-0.5
     return et.QuantizedTensor(codes.to(device), scales.to(device), global_scale.to(device))
+
+
+def column_multiple(encoding):
+    return {"nvfp4": 16, "mxfp4": 32, "int4": 32, "fp8": 16}.get(encoding, 1)
 
 
 def projections(count, device="cpu", encoding="nvfp4", hidden=HIDDEN, intermediate=INTERMEDIATE):
@@ -40,7 +46,8 @@ def choices(tokens, count, top_k, device="cpu"):
 def map_arrays(convert, weight):
     if not isinstance(weight, et.QuantizedTensor):
         return convert(weight)
-    return et.QuantizedTensor(*map(convert, (weight.codes, weight.scales, weight.global_scale)))
+    parts = weight.codes, weight.scales, weight.global_scale
+    return et.QuantizedTensor(*map(convert, parts), weight.format)
 
 
 @dataclass
@@ -76,22 +83,21 @@ class Layer:
         )
 
 
-def exact_experts(device, down=(1, 2, 3, 4), up_scale=1.0):
+def exact_experts(device, down=(1, 2, 3, 4), up_scale=1.0, hidden=HIDDEN, **options):
     """Experts whose results are exact: of `exact_tokens`, expert e makes 144 * down[e] in column 0.
 
     Each matrix is zero but for its first element: gate 4, up 1, and down as given.
     """
 
-    def first_elements(firsts, global_scale=1.0):
-        codes = torch.zeros(len(firsts), HIDDEN, HIDDEN // 2, dtype=torch.uint8)
+    def first_elements(firsts, rows, columns, global_scale=1.0):
+        codes = torch.zeros(len(firsts), rows, columns // 2, dtype=torch.uint8)
         codes[:, 0, 0] = torch.tensor([reference.E2M1.tolist().index(first) for first in firsts])
-        scales = torch.ones(len(firsts), HIDDEN, HIDDEN // 16).to(torch.float8_e4m3fn)
+        scales = torch.ones(len(firsts), rows, columns // 16).to(torch.float8_e4m3fn)
         return et.QuantizedTensor(codes.to(device), scales.to(device), global_scale)
 
-    count = len(down)
-    return et.Experts(
-        first_elements([4] * count), first_elements([1] * count, up_scale), first_elements(down)
-    )
+    gate = first_elements([4] * len(down), HIDDEN, hidden)
+    up = first_elements([1] * len(down), HIDDEN, hidden, up_scale)
+    return et.Experts(gate, up, first_elements(down, hidden, HIDDEN), **options)
 
 
 def exact_tokens(tokens, device):
@@ -125,3 +131,19 @@ def shifted(tensor):
 
 # Each gives the same values in other memory.
 LAYOUTS = [transposed, spaced, shifted]
+
+
+def bytes_of(array):
+    return array.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def delay():
+    """Keeps the current stream busy for about half a second."""
+    torch.cuda._sleep(10**9)
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result

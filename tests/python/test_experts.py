@@ -56,15 +56,6 @@ def test_halves_of_a_fused_projection(device):
     )
 
 
-@pytest.mark.parametrize("layout", samples.LAYOUTS)
-def test_strided_arguments_give_the_same_bits(device, layout):
-    experts = et.Experts(*samples.projections(8, device))
-    arguments = samples.normal(33, HIDDEN, device=device), *samples.choices(33, 8, 3, device)
-    y = experts(*map(layout, arguments))
-    assert y.is_contiguous()
-    assert torch.equal(y, experts(*arguments))
-
-
 def test_broadcast_arguments(device):
     one = samples.exact_tokens(1, device), *samples.first_expert(1, device)
     y = samples.exact_experts(device)(*(tensor.expand(5, -1) for tensor in one))

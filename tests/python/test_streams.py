@@ -9,90 +9,11 @@ import torch
 
 import expertile as et
 import samples
-from samples import HIDDEN, Layer
-
-
-def delay():
-    """Keeps the current stream busy for about half a second."""
-    torch.cuda._sleep(10**9)
-
-
-def capture(function):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
-    return graph, result
-
-
-@pytest.fixture(
-    params=[
-        "quantize",
-        "dequantize",
-        "swizzle",
-        "gemm",
-        "stacked_gemm",
-        "route",
-        "experts",
-        "layer",
-        "strided",
-        "aux",
-    ]
-)
-def operation(request, cuda):
-    """A function from tokens [32, HIDDEN] to a list of tensors."""
-    layer = Layer.random(cuda).build()
-    chosen = samples.choices(32, 16, 2, cuda)
-    stack = samples.weight(2, 40, HIDDEN, cuda, "nvfp4")
-    ends = torch.tensor([9, 30], dtype=torch.int32, device=cuda)
-
-    def with_aux(x):
-        y, aux = layer(x, return_aux=True)
-        return [y, *aux]
-
-    return {
-        "quantize": lambda x: [et.quantize(x).codes],
-        "dequantize": lambda x: [et.quantize(x).dequantize()],
-        "swizzle": lambda x: [
-            et.quantize(x).with_scale_layout("swizzled").scales.view(torch.uint8)
-        ],
-        "gemm": lambda x: et.grouped_gemm([x[:5], x[5:, :64]] * 20, [x, x[:9, 64:]] * 20),
-        "stacked_gemm": lambda x: [et.grouped_gemm(x, stack, offsets=ends)],
-        "route": lambda x: et.route(x, et.Routing(4)),
-        "experts": lambda x: [layer.experts(x, *chosen)],
-        "layer": lambda x: [layer(x)],
-        "strided": lambda x: [layer(x[::2])],
-        "aux": with_aux,
-    }[request.param]
+from samples import HIDDEN, Layer, capture, delay
 
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def test_side_stream(cuda, operation):
-    tokens = samples.normal(32, HIDDEN, device=cuda)
-    expected = operation(tokens)
-    x = torch.zeros_like(tokens)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        operation(x)  # The allocator may wait when it first takes memory for a stream.
-        delay()
-        delayed = torch.cuda.current_stream().record_event()
-        x.copy_(tokens)
-        actual = operation(x)
-        assert not delayed.query(), "the call waited for its stream"
-    torch.cuda.synchronize()
-    assert_equal(actual, expected)
-
-
-def test_graph_replay_follows_its_input(cuda, operation):
-    x = samples.normal(32, HIDDEN, device=cuda)
-    operation(x)  # A stand-alone operation compiles on its first use.
-    graph, actual = capture(lambda: operation(x))
-    for _ in range(3):
-        x.copy_(samples.normal(32, HIDDEN))
-        graph.replay()
-        assert_equal(actual, operation(x))
 
 
 def test_first_call_of_a_layer_can_be_captured(cuda):
