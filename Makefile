@@ -3,7 +3,9 @@
 #   make test   builds everything and runs all tests; test-cpp and test-python run one half
 #   make lint   runs the formatters' checks, the linters and the check of folder directions
 #   make blackwell   adds the optional CUTLASS component to the build folder, and tests it
-#   make test-triton, make test-pip, make format, make build, make clean
+#   make test-random, test-soak, test-asan, test-tsan, test-compute-sanitizer, fuzz, scaling
+#               gather the evidence of docs/testing.md
+#   make test-install, make test-triton, make test-pip, make format, make build, make clean
 BUILD ?= build
 VENV ?= .venv
 PYTHON ?= python3
@@ -23,6 +25,8 @@ endif
 # The tests that compile kernels would be skipped without NVRTC, so they get the one from PyPI.
 SITE_PACKAGES = $(shell "$(BIN)/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 WITH_NVRTC = LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(SITE_PACKAGES)/nvidia/cu13/lib"
+
+TESTED_PYTHON = $(WITH_NVRTC) PYTHONPATH="$(abspath $(BUILD))/python:tests/python" "$(BIN)/python"
 
 SOURCES = $(shell find $(wildcard bench cli examples include python reference src tests tools) \
                        -name '*.cpp' -o -name '*.hpp' -o -name '*.cuh' -o -name '*.cu')
@@ -50,7 +54,7 @@ test-cpp: build $(VENV)/nvrtc.installed
 	$(WITH_NVRTC) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error $(ARGS)
 
 test-python: build $(VENV)/test.installed
-	$(WITH_NVRTC) PYTHONPATH="$(abspath $(BUILD))/python" "$(BIN)/python" -m pytest $(ARGS)
+	$(TESTED_PYTHON) -m pytest $(ARGS)
 
 # Triton 3.6's own tests, from the folder python/test of its source, on the tile language.
 DEVICE ?= cpu
@@ -67,6 +71,8 @@ test-pip:
 	$(BUILD)/pip/bin/pip install .
 	$(BUILD)/pip/bin/python -I -c "import expertile; print(expertile.backends())"
 	$(BUILD)/pip/bin/expertile run --tokens 4
+
+include tests/evidence.mk
 
 blackwell: $(TOOLS) $(BLACKWELL)/installed
 	cmake -B $(BUILD) -DEXPERTILE_BUILD_TESTS=ON -DEXPERTILE_BLACKWELL=ON \

@@ -24,6 +24,12 @@ set_source_files_properties(${tile_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFI
 set_source_files_properties(tile/interpreter.cpp tile/functions.cpp
                             PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 
+# The fuzzers are guided by the parsers' branches alone, which keeps the kernels fast.
+if(EXPERTILE_SANITIZERS MATCHES address)
+  file(GLOB parser_sources io/*.cpp tile/*.cpp)
+  set_source_files_properties(${parser_sources} PROPERTIES COMPILE_FLAGS -fsanitize=fuzzer-no-link)
+endif()
+
 if(EXPERTILE_BLACKWELL)
   add_library(expertile_blackwell STATIC)
   set_target_properties(expertile_blackwell PROPERTIES LINKER_LANGUAGE CXX)

@@ -23,6 +23,10 @@ add_test(
           "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
           "-DFLAGS=${CMAKE_CXX_FLAGS}" -P "${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake")
 
+# `make fuzz` builds it, with clang.
+add_executable(expertile_fuzz EXCLUDE_FROM_ALL fuzz/parsers.cpp)
+target_link_libraries(expertile_fuzz PRIVATE expertile_objects -fsanitize=fuzzer)
+
 if(EXPERTILE_BLACKWELL)
   add_executable(expertile_blackwell_tests)
   set_target_properties(expertile_blackwell_tests PROPERTIES LINKER_LANGUAGE CXX)

@@ -1,0 +1,48 @@
+# The long checks of docs/testing.md. CI runs none of them.
+CLANG ?= clang++
+SECONDS ?= 60
+PARSERS ?= safetensors checkpoint tile
+SANITIZER_TOOLS ?= memcheck racecheck synccheck initcheck
+
+.PHONY: test-random test-soak test-asan test-tsan test-compute-sanitizer test-install fuzz scaling
+
+test-random: build $(VENV)/test.installed
+	$(TESTED_PYTHON) tests/python/random_run.py $(ARGS)
+
+test-soak: build $(VENV)/test.installed
+	$(TESTED_PYTHON) tests/python/soak.py --seconds $(SECONDS) $(ARGS)
+
+scaling: build $(VENV)/test.installed
+	$(TESTED_PYTHON) bench/scaling.py
+
+test-install:
+	PYTHON="$(PYTHON)" tests/install_test.sh
+
+# Builds the targets $(3) in the folder $(1), under the sanitizers $(2).
+define sanitized
+	cmake -B $(1) -DEXPERTILE_BUILD_TESTS=ON -DCMAKE_CXX_COMPILER="$(CLANG)" \
+	      -DCMAKE_BUILD_TYPE=Sanitized -DEXPERTILE_SANITIZERS=$(2) $(CMAKE_ARGS)
+	cmake --build $(1) --parallel $(JOBS) --target $(3)
+endef
+ASAN = address,undefined
+
+test-asan: $(TOOLS)
+	$(call sanitized,$(BUILD)-asan,$(ASAN),expertile_tests)
+	ASAN_OPTIONS=protect_shadow_gap=0 $(BUILD)-asan/tests/expertile_tests --gtest_brief=1 $(ARGS)
+
+# LLVM's OpenMP tells the sanitizer of its barriers, but is not itself built for it.
+test-tsan: $(TOOLS)
+	$(call sanitized,$(BUILD)-tsan,thread,expertile_tests)
+	TSAN_OPTIONS=ignore_noninstrumented_modules=1 OMP_NUM_THREADS=4 \
+	  $(BUILD)-tsan/tests/expertile_tests --gtest_brief=1 $(ARGS)
+
+fuzz: build $(VENV)/test.installed
+	$(call sanitized,$(BUILD)-asan,$(ASAN),expertile_fuzz)
+	$(TESTED_PYTHON) tests/fuzz/seeds.py $(BUILD)-asan/corpus
+	cd $(BUILD)-asan && for parser in $(PARSERS); do \
+	  EXPERTILE_FUZZ=$$parser tests/expertile_fuzz corpus/$$parser -max_total_time=$(SECONDS) \
+	    -timeout=10 -malloc_limit_mb=256 -rss_limit_mb=2048 -print_final_stats=1 $(ARGS) || exit; \
+	done
+
+test-compute-sanitizer: build $(VENV)/nvrtc.installed
+	$(WITH_NVRTC) tests/compute_sanitizer.sh $(BUILD)/tests/expertile_tests $(SANITIZER_TOOLS)
