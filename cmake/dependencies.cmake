@@ -44,10 +44,12 @@ if(NOT TARGET xxHash::header)
   target_include_directories(xxHash::header INTERFACE "${xxHash_SOURCE_DIR}")
 endif()
 
-# Installs Highway's shared library as one file, under the name by which the loader asks for it.
-function(expertile_install_highway)
-  get_target_property(type hwy::hwy TYPE)
+# Installs a shared library as one file, under the name by which the loader asks for it.
+function(expertile_install_library name)
+  get_target_property(type ${name}::${name} TYPE)
   if(type STREQUAL "SHARED_LIBRARY")
-    install(FILES "$<TARGET_FILE:hwy::hwy>" RENAME "$<TARGET_SONAME_FILE_NAME:hwy::hwy>" ${ARGN})
+    install(FILES "$<TARGET_FILE:${name}::${name}>"
+            RENAME "$<TARGET_SONAME_FILE_NAME:${name}::${name}>" ${ARGN})
   endif()
 endfunction()
+set(EXPERTILE_LINKED_LIBRARIES hwy fmt)

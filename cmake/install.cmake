@@ -5,10 +5,12 @@ include(GNUInstallDirs)
 
 install(TARGETS expertile EXPORT expertile INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/expertile TYPE INCLUDE)
-cmake_path(IS_PREFIX EXPERTILE_UNPACKED "${hwy_DIR}" highway_is_unpacked)
-if(highway_is_unpacked)
-  expertile_install_highway(TYPE LIB)
-endif()
+foreach(name IN LISTS EXPERTILE_LINKED_LIBRARIES)
+  cmake_path(IS_PREFIX EXPERTILE_UNPACKED "${${name}_DIR}" is_unpacked)
+  if(is_unpacked)
+    expertile_install_library(${name} TYPE LIB)
+  endif()
+endforeach()
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/expertile")
 install(EXPORT expertile NAMESPACE expertile:: FILE expertileConfig.cmake

@@ -25,7 +25,9 @@ install(TARGETS _core LIBRARY DESTINATION expertile ${component})
 install(TARGETS _native LIBRARY DESTINATION expertile/tile ${component})
 install(TARGETS expertile LIBRARY DESTINATION expertile/lib ${component})
 install(TARGETS expertile_cli RUNTIME DESTINATION expertile/bin ${component})
-expertile_install_highway(DESTINATION expertile/lib ${component})
+foreach(name IN LISTS EXPERTILE_LINKED_LIBRARIES)
+  expertile_install_library(${name} DESTINATION expertile/lib ${component})
+endforeach()
 
 add_custom_target(
   python_package ALL

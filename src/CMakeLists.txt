@@ -15,7 +15,7 @@ add_library(expertile_objects OBJECT ${sources} embedded_headers.cpp)
 target_include_directories(expertile_objects PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 target_compile_definitions(expertile_objects PRIVATE EXPERTILE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(
-  expertile_objects PUBLIC hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json
+  expertile_objects PUBLIC hwy::hwy fmt::fmt nlohmann_json::nlohmann_json
                            xxHash::header OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
 # Tracing and emitting happen once for a kernel, so the time to build them counts for more.
