@@ -5,7 +5,8 @@
 #   make blackwell   adds the optional CUTLASS component to the build folder, and tests it
 #   make test-random, test-soak, test-asan, test-tsan, test-compute-sanitizer, fuzz, scaling
 #               gather the evidence of docs/testing.md
-#   make test-install, make test-triton, make test-pip, make format, make build, make clean
+#   make test-install, make test-triton, make test-pip, make test-vllm
+#   make format, make build, make clean
 BUILD ?= build
 VENV ?= .venv
 PYTHON ?= python3
@@ -33,7 +34,7 @@ SOURCES = $(shell find $(wildcard bench cli examples include python reference sr
 # clang-tidy would need CUTLASS for these, and minutes.
 WITH_CUTLASS = %.cu src/cuda/sm100/%.cuh
 
-.PHONY: run build configure test test-cpp test-python test-triton test-pip blackwell lint format clean
+.PHONY: run build configure test test-cpp test-python test-triton test-pip test-vllm blackwell lint format clean
 .NOTPARALLEL:
 
 run: $(TOOLS)
@@ -73,6 +74,14 @@ test-pip:
 	$(BUILD)/pip/bin/expertile run --tokens 4
 
 include tests/evidence.mk
+
+# vLLM brings its own PyTorch, and about 10 GB, so it too gets an environment of its own.
+VLLM_VENV ?= $(BUILD)/vllm
+test-vllm:
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet "pip>=25.1"
+	$(VLLM_VENV)/bin/python -m pip install --progress-bar off --group vllm .
+	$(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
 
 blackwell: $(TOOLS) $(BLACKWELL)/installed
 	cmake -B $(BUILD) -DEXPERTILE_BUILD_TESTS=ON -DEXPERTILE_BLACKWELL=ON \

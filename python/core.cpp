@@ -165,8 +165,20 @@ void bind_experts(nb::module_& module) {
   module.def("clamped_swiglu", [](float limit, float alpha, float beta) {
     return Activation(ClampedSwiglu{limit, alpha, beta});
   });
+  const auto from_checkpoint = [](const std::filesystem::path& folder, std::optional<int> layer,
+                                  std::string_view device, const Part& experts, const Part& width,
+                                  std::optional<std::string_view> format,
+                                  std::string_view activations) {
+    const ExpertsOptions options{.device = Device::parse(device),
+                                 .activations = parse_activations(activations)};
+    const auto quantize = format ? std::optional(parse_format(*format)) : std::nullopt;
+    return Experts(read_experts(folder, layer, {experts, width, quantize, *options.device}),
+                   options);
+  };
+  nb::class_<Part>(module, "Part").def(nb::init<int, int>());
   nb::class_<Experts>(module, "Experts")
       .def("__init__", construct, WithoutGil())
+      .def_static("from_checkpoint", from_checkpoint, WithoutGil())
       .def_prop_ro("count", &Experts::count)
       .def_prop_ro("hidden_size", &Experts::hidden_size)
       .def_prop_ro("intermediate_size", &Experts::intermediate_size)
@@ -174,6 +186,17 @@ void bind_experts(nb::module_& module) {
       .def_prop_ro("weight_bytes", &Experts::weight_bytes)
       .def_prop_ro("device", [](const Experts& self) { return self.device().str(); })
       .def("run", &run_experts, kAny, kAny, kAny);
+}
+
+void bind_checkpoint(nb::module_& module) {
+  const auto read = [](const Checkpoint& self, const std::string& name) {
+    return to_torch(self.read(name));
+  };
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def(nb::init<std::filesystem::path>())
+      .def("names", &Checkpoint::names)
+      .def("read", read);
+  module.def("moe_layers", &moe_layers);
 }
 
 void bind_moe(nb::module_& module) {
@@ -212,4 +235,5 @@ NB_MODULE(_core, module) {
   bind_routing(module);
   bind_experts(module);
   bind_moe(module);
+  bind_checkpoint(module);
 }

@@ -10,6 +10,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "expertile/error.hpp"
 #include "expertile/tensor.hpp"
@@ -99,6 +100,16 @@ inline Tensor imported(nb::handle exporter, std::string_view stored_as) {
           shape_at(array->stride_ptr(), array->ndim()),
           device_of({array->device_type(), array->device_id()}),
           array};
+}
+
+/// Shares a contiguous tensor of the host, which owns its memory.
+inline nb::ndarray<nb::pytorch> to_torch(const Tensor& tensor) {
+  const nb::capsule owner(new Tensor(tensor),
+                          [](void* kept) noexcept { delete static_cast<Tensor*>(kept); });
+  const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
+  return {
+      tensor.data(),         shape.size(), shape.data(), owner, nullptr, element_of(tensor.dtype()),
+      nb::device::cpu::value};
 }
 
 inline nb::tuple to_tuple(const Shape& shape) {

@@ -96,6 +96,16 @@ class Activation:
 def parse_activation(name: str, /) -> Activation: ...
 def clamped_swiglu(limit: float, alpha: float, beta: float, /) -> Activation: ...
 
+class Checkpoint:
+    def __init__(self, folder: PathLike[str], /) -> None: ...
+    def names(self) -> list[str]: ...
+    def read(self, name: str, /) -> _Array: ...
+
+def moe_layers(folder: PathLike[str], /) -> list[int]: ...
+
+class Part:
+    def __init__(self, index: int, count: int, /) -> None: ...
+
 class Experts:
     activation: Activation
     count: int
@@ -118,6 +128,17 @@ class Experts:
         activations: str,
         /,
     ) -> None: ...
+    @staticmethod
+    def from_checkpoint(
+        folder: PathLike[str],
+        layer: int | None,
+        device: str,
+        experts: Part,
+        width: Part,
+        quantize: str | None,
+        activations: str,
+        /,
+    ) -> Experts: ...
     def run(self, x: _Array, ids: _Array, weights: _Array, /) -> _Array: ...
 
 class RouterExtras:

@@ -1,10 +1,12 @@
 from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
 from typing import TypeAlias
 
 from expertile import _core
-from expertile._arguments import flag, instance
+from expertile._arguments import flag, instance, integer, wrong_type
 from expertile._call import optional_view
-from expertile._devices import device_name
+from expertile._devices import default_device, device_name
 from expertile._frameworks import Array
 from expertile._functions import TileFunction, activation_of
 from expertile._quantize import Weight, WeightView, finished_weight
@@ -74,6 +76,35 @@ class Experts(Immutable):
         )
         self._hold(native)
 
+    @classmethod
+    def from_checkpoint(
+        cls,
+        folder: str | PathLike[str],
+        layer: int | None = None,
+        device: object = None,
+        *,
+        quantize: str | None = None,
+        experts_part: tuple[int, int] = (0, 1),
+        width_part: tuple[int, int] = (0, 1),
+        activations: str = "exact",
+    ) -> "Experts":
+        """The routed experts of one layer. The other arguments are those of `MoE.from_checkpoint`.
+
+        Args:
+            quantize: A format, such as "nvfp4", to which dense weights are rounded on `device`.
+            experts_part: (i, n) reads only part i of n consecutive parts of the experts.
+            width_part: Likewise, of every expert's channels. The results of all parts add up.
+        """
+        operation = "Experts.from_checkpoint"
+        native = _core.Experts.from_checkpoint(
+            *checkpoint_place(operation, folder, layer, device),
+            _part(operation, "experts_part", experts_part),
+            _part(operation, "width_part", width_part),
+            None if quantize is None else instance(operation, "quantize", quantize, str),
+            instance(operation, "activations", activations, str),
+        )
+        return cls._wrap(native)
+
     def _hold(self, native: _core.Experts) -> None:
         # Copies, since `torch.compile` cannot trace the native object's properties.
         self._native = native
@@ -105,6 +136,24 @@ class Experts(Immutable):
             f"Experts(count={self.count}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, device={self.device!r})"
         )
+
+
+def checkpoint_place(
+    operation: str, folder: object, layer: object, device: object
+) -> tuple[Path, int | None, str]:
+    if not isinstance(folder, str | PathLike):
+        raise wrong_type(operation, "folder", folder, "a path")
+    return (
+        Path(folder).expanduser(),
+        None if layer is None else integer(operation, "layer", layer),
+        default_device() if device is None else device_name(device),
+    )
+
+
+def _part(operation: str, name: str, part: object) -> _core.Part:
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise wrong_type(operation, name, part, "a pair (index, count)")
+    return _core.Part(*(integer(operation, name, each) for each in part))
 
 
 def _projection(name: str, projection: Projection) -> WeightView | list[WeightView]:

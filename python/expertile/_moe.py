@@ -1,12 +1,10 @@
 from os import PathLike
-from pathlib import Path
 from typing import Literal, NamedTuple, overload
 
 from expertile import _core
-from expertile._arguments import instance, integer, wrong_type
+from expertile._arguments import instance
 from expertile._call import finished_view, optional_view
-from expertile._devices import default_device, device_name
-from expertile._experts import Experts
+from expertile._experts import Experts, checkpoint_place
 from expertile._frameworks import Array
 from expertile._routing import Routing
 from expertile._tracing import Immutable, is_traced, operators
@@ -93,12 +91,8 @@ class MoE(Immutable):
             CheckpointError: A file or tensor is missing, damaged or not supported.
         """
         operation = "MoE.from_checkpoint"
-        if not isinstance(folder, str | PathLike):
-            raise wrong_type(operation, "folder", folder, "a path")
         native = _core.MoE.from_checkpoint(
-            Path(folder).expanduser(),
-            None if layer is None else integer(operation, "layer", layer),
-            default_device() if device is None else device_name(device),
+            *checkpoint_place(operation, folder, layer, device),
             instance(operation, "activations", activations, str),
         )
         moe = cls.__new__(cls)

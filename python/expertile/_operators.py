@@ -14,7 +14,7 @@ from torch import Tensor
 from expertile import _core
 from expertile._frameworks import dtype_name
 from expertile._grouped_gemm import Operand, PackedTensor, multiply
-from expertile._quantize import QuantizedTensor
+from expertile._quantize import QuantizedTensor, rounded
 from expertile._tracing import object_of
 
 
@@ -114,6 +114,27 @@ def moe_with_aux(
     x: Tensor, top_k: int, count: int, layer: int, token_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return object_of(layer)._native.run_with_aux(x, token_ids)  # type: ignore[no-any-return]
+
+
+def _empty_quantized(weight: Tensor, format: str) -> tuple[Tensor, ...]:
+    """The library takes no symbolic extents, so they are scaled from those of a square."""
+    side = 128  # Every format's block divides it.
+    square = _core.Tensor(memoryview(bytes(side * side)).cast("B", (side, side)))
+
+    def empty(shape: tuple[int, ...], dtype: str) -> Tensor:
+        steps = [side // extent for extent in shape]
+        own = [
+            (extent + step - 1) // step
+            for extent, step in zip(weight.shape[-2:], steps, strict=False)
+        ]
+        return weight.new_empty([*weight.shape[:-2], *own], dtype=getattr(torch, dtype))
+
+    return tuple(empty(*each) for each in _core.quantized_shapes(square, format))
+
+
+@_operator(_empty_quantized)
+def quantize(weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
+    return rounded(weight, format)
 
 
 def _empty_products(

@@ -8,6 +8,7 @@ from expertile import _core
 from expertile._arguments import instance
 from expertile._call import Call, finished_view
 from expertile._frameworks import Array, dtype_name
+from expertile._tracing import is_traced, operators
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +40,8 @@ class QuantizedTensor:
     def __post_init__(self) -> None:
         instance("QuantizedTensor", "format", self.format, str)
         instance("QuantizedTensor", "scale_layout", self.scale_layout, str)
-        self._native()
+        if not is_traced(self.codes):  # Else the operator that takes it makes this check.
+            self._native()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,9 +113,18 @@ def quantize(weight: Array, format: str = "nvfp4") -> QuantizedTensor:
     K is a multiple of 16, and for "mxfp4" and "int4" of 32. With "nvfp4", each matrix gets its own
     global scale; with the others, that is 1.
     """
+    instance("quantize", "format", format, str)
+    traced = is_traced(weight)
+    codes, scales, global_scale = (
+        operators().quantize(weight.detach(), format) if traced else rounded(weight, format)
+    )
+    return QuantizedTensor(codes, scales, global_scale, format)
+
+
+def rounded(weight: Array, format: str) -> tuple[Array, Array, Array]:
     call = Call("quantize", "weight", weight)
-    shapes = _core.quantized_shapes(call.lead, instance("quantize", "format", format, str))
+    shapes = _core.quantized_shapes(call.lead, format)
     codes, scales, global_scale = (call.output(shape, dtype)[0] for shape, dtype in shapes)
     result = QuantizedTensor(codes, scales, global_scale, format)
     call.run(_core.quantize, call.lead, result._native())
-    return result
+    return codes, scales, global_scale

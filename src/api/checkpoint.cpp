@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "io/config.hpp"
+#include "io/dialects.hpp"
 #include "io/layer.hpp"
 #include "io/safetensors.hpp"
 #include "ops/floats.hpp"
@@ -45,6 +47,8 @@ Tensor folded_router(const Tensor& router, const io::ChannelWeights& channels) {
   return folded;
 }
 
+std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
+
 }  // namespace
 
 std::vector<int> moe_layers(const std::filesystem::path& folder) {
@@ -72,6 +76,32 @@ LayerWeights read_layer(const std::filesystem::path& folder, std::optional<int> 
 MoE MoE::from_checkpoint(const std::filesystem::path& folder, std::optional<int> layer,
                          Device device, Activations activations) {
   return MoE(read_layer(folder, layer), {.device = device, .activations = activations});
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder)
+    : shards_(std::make_shared<io::Shards>(folder)) {}
+
+std::vector<std::string> Checkpoint::names() const {
+  std::set<std::string> names;
+  for (const std::string& name : shards_->names()) {
+    const std::string module = module_of(name);
+    const bool merges = !name.ends_with(".bias") && io::quantized_matrix_shape(*shards_, module);
+    names.insert(merges ? module + ".weight" : name);
+  }
+  return {names.begin(), names.end()};
+}
+
+Tensor Checkpoint::read(const std::string& name) const {
+  const std::string module = module_of(name);
+  const auto shape =
+      name.ends_with(".weight") ? io::quantized_matrix_shape(*shards_, module) : std::nullopt;
+  if (!shape) return aligned_copy(shards_->at(name).view());
+  const Weight weight = io::read_module(*shards_, module, *shape).front().weight;
+  for (const std::string& other : shards_->unread(module)) {
+    if (other.ends_with(".bias") || io::is_activation_scale(other)) continue;
+    shards_->at(other).refuse("is not implemented: it is no part of a quantised weight");
+  }
+  return std::get<QuantizedTensor>(weight).dequantize();
 }
 
 std::vector<std::string> tensor_names(const std::filesystem::path& file) {

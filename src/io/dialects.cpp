@@ -59,7 +59,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
 });
 
 constexpr std::array kActivationScales{"input_scale"sv, "input_global_scale"sv,
-                                       "activation_scale"sv};
+                                       "activation_scale"sv, ".k_scale"sv, ".v_scale"sv};
 
 void check_modelopt(const Json& config) {
   // Under MIXED_PRECISION, a module in another format is refused when it is read.
@@ -328,6 +328,16 @@ bool has_weights(const Shards& shards, const std::string& module) {
            return shards.contains(module + dialect.codes) ||
                   shards.contains(module + dialect.scales);
          });
+}
+
+std::optional<ModuleShape> quantized_matrix_shape(Shards& shards, const std::string& module) {
+  const Dialect* const dialect = dialect_of(shards, module);
+  if (dialect == nullptr || !shards.contains(module + dialect->codes)) return std::nullopt;
+  const StoredTensor& codes = shards.peek(module + dialect->codes);
+  if (codes.shape.rank() != 2) return std::nullopt;
+  int columns_each = dialect->format == Format::kFp8 || codes.type == "F4" ? 1 : 2;
+  if (codes.type == "I32") columns_each = 8;
+  return ModuleShape{.rows = codes.shape[0], .columns = codes.shape[1] * columns_each};
 }
 
 std::vector<StoredMatrix> read_module(Shards& shards, const std::string& module,

@@ -44,6 +44,9 @@ struct StoredMatrix {
 /// Whether any tool's tensors of `module` are there.
 bool has_weights(const Shards& shards, const std::string& module);
 
+/// What its codes say of a module that is one quantised matrix. Nothing for any other.
+std::optional<ModuleShape> quantized_matrix_shape(Shards& shards, const std::string& module);
+
 /// The matrices of `module`, by expert and then by part. `scans_scales` reads every block scale, to
 /// name the tensor of one that is not finite; packing would name only its expert.
 std::vector<StoredMatrix> read_module(Shards& shards, const std::string& module,

@@ -57,8 +57,10 @@ bool names_each_expert(std::string_view pattern) {
 
 class BlockReader {
  public:
-  BlockReader(const std::filesystem::path& folder, const Config& config, int layer)
-      : config_(config),
+  BlockReader(const std::filesystem::path& folder, const Config& config, int layer,
+              bool scans_scales)
+      : scans_scales_(scans_scales),
+        config_(config),
         family_(*config.family),
         has_table_(std::ranges::binary_search(config.table_layers, layer)),
         shards_(folder) {
@@ -164,8 +166,9 @@ class BlockReader {
     std::vector<StoredMatrix> matrices;
     for (int expert = 0; expert < count; ++expert) {
       layer_.expert_modules.push_back({module(pattern, expert), shape});
-      std::ranges::move(read_module(shards_, layer_.expert_modules.back().name, shape),
-                        std::back_inserter(matrices));
+      std::ranges::move(
+          read_module(shards_, layer_.expert_modules.back().name, shape, scans_scales_),
+          std::back_inserter(matrices));
     }
     return matrices;
   }
@@ -239,6 +242,7 @@ class BlockReader {
     }
   }
 
+  bool scans_scales_;
   const Config& config_;
   const Family& family_;
   bool has_table_;
@@ -249,9 +253,10 @@ class BlockReader {
 
 }  // namespace
 
-StoredLayer map_layer(const std::filesystem::path& folder, std::optional<int> layer) {
+StoredLayer map_layer(const std::filesystem::path& folder, std::optional<int> layer,
+                      bool scans_scales) {
   const Config config = read_config(folder);
-  return BlockReader(folder, config, config.choose_layer(layer)).read();
+  return BlockReader(folder, config, config.choose_layer(layer), scans_scales).read();
 }
 
 }  // namespace expertile::io

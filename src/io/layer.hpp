@@ -36,6 +36,8 @@ struct StoredLayer {
   std::vector<ExpertModule> expert_modules;
 };
 
-StoredLayer map_layer(const std::filesystem::path& folder, std::optional<int> layer);
+/// `scans_scales` is as for `read_module`, and concerns the experts.
+StoredLayer map_layer(const std::filesystem::path& folder, std::optional<int> layer,
+                      bool scans_scales = true);
 
 }  // namespace expertile::io

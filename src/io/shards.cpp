@@ -73,6 +73,13 @@ const SafetensorsFile& Shards::open(const std::string& shard) {
   return opened_.try_emplace(shard, folder_ / shard).first->second;
 }
 
+std::vector<std::string> Shards::names() const {
+  std::vector<std::string> all;
+  all.reserve(shard_of_.size());
+  for (const auto& [name, shard] : shard_of_) all.push_back(name);
+  return all;
+}
+
 bool Shards::has_module(const std::string& module) const {
   const auto next = shard_of_.lower_bound(module + '.');
   return contains(module) || (next != shard_of_.end() && next->first.starts_with(module + '.'));

@@ -20,6 +20,8 @@ class Shards {
   /// Takes model.safetensors, or else the files of the index, or else every safetensors file.
   explicit Shards(std::filesystem::path folder);
 
+  /// Sorted.
+  std::vector<std::string> names() const;
   bool contains(std::string_view name) const { return shard_of_.contains(name); }
   /// Whether `module` is the name of a tensor, or starts one and is followed by a dot.
   bool has_module(const std::string& module) const;

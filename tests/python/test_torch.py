@@ -120,6 +120,15 @@ def test_what_follows_a_layer_can_be_trained():
     assert model[1].weight.grad.abs().sum() > 0
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "fp8"])
+def test_quantising_within_a_graph(format):
+    weight = torch.nn.Parameter(samples.normal(3, 130, 160))
+    torch.library.opcheck(torch.ops.expertile.quantize, (weight.detach(), format))
+    found, expected = (f(weight, format) for f in (compiled(et.quantize, "cpu"), et.quantize))
+    assert not expected.global_scale.requires_grad
+    assert_same(found.dequantize(), expected.dequantize())
+
+
 def test_a_compiled_product_writes_to_out():
     a, b, out = samples.normal(7, HIDDEN), samples.normal(8, HIDDEN), torch.zeros(8, 7).T
     compiled(et.grouped_gemm, "cpu")(a, b, out)
