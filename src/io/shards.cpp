@@ -1,6 +1,7 @@
 #include "io/shards.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <system_error>
 #include <utility>
 
@@ -19,6 +20,18 @@ bool stays_inside(const std::string& name) {
   const fs::path path(name);
   return path.is_relative() && path.has_filename() && name.find('\0') == std::string::npos &&
          std::count(path.begin(), path.end(), "..") == 0;
+}
+
+/// For a message: whether files named like model-00001-of-00004.safetensors are too few.
+std::string gap_among(const std::set<std::string>& files) {
+  constexpr std::string_view kOf = "-of-";
+  const std::string& last = *files.rbegin();
+  const std::size_t place = last.rfind(kOf);
+  if (place == std::string::npos) return "";
+  std::size_t total = 0;
+  std::from_chars(&last[place + kOf.size()], last.data() + last.size(), total);
+  if (total <= files.size()) return "";
+  return fmt::format(", and so are {} of the {} shards", total - files.size(), total);
 }
 
 }  // namespace
@@ -66,6 +79,7 @@ void Shards::add_every_file() {
             kSingleFile);
   }
   for (const std::string& name : files) add_file(name);
+  gap_ = gap_among(files);
   if (files.size() == 1) listing_ /= *files.begin();
 }
 
@@ -92,7 +106,7 @@ const StoredTensor& Shards::at(std::string_view name) {
 
 const StoredTensor& Shards::peek(std::string_view name) {
   const auto found = shard_of_.find(name);
-  if (found == shard_of_.end()) fail_in(listing_, "tensor {} is missing", name);
+  if (found == shard_of_.end()) fail_in(listing_, "tensor {} is missing{}", name, gap_);
   const std::string& shard = found->second;
   if (!opened_.contains(shard) && !is_present(folder_ / shard)) {
     fail_in(folder_ / shard, "the shard is missing; {} puts tensor {} in it", kIndexFile, name);

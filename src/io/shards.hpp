@@ -40,6 +40,7 @@ class Shards {
 
   std::filesystem::path folder_;
   std::filesystem::path listing_;  ///< What a missing tensor is missing from.
+  std::string gap_;  ///< Says that shards are missing, if there is no index to name them.
   std::map<std::string, std::string, std::less<>> shard_of_;
   std::map<std::string, SafetensorsFile> opened_;
   std::set<std::string, std::less<>> read_;

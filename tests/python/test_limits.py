@@ -82,6 +82,12 @@ def test_files(tmp_path, kind):
     assert message in refusal(tmp_path, LOAD)
 
 
+def test_a_missing_shard_is_noticed_without_an_index(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "model-00002-of-00003.safetensors").write_bytes(safetensors({"a": tensor()}))
+    assert "is missing, and so are 2 of the 3 shards" in refusal(tmp_path, LOAD)
+
+
 def test_a_huge_json_file(tmp_path):
     with (tmp_path / "config.json").open("w") as sparse:
         sparse.truncate(2**34)
