@@ -81,12 +81,10 @@ double bytes_of(const ExpertWeights& weights) {
 }
 
 /// The commands have no token ids, so by default they pass over layers with an expert table.
-int chosen_layer(const Options& options) {
-  if (options.layer) return *options.layer;
-  const std::vector<int> layers = moe_layers(*options.checkpoint);
-  const auto found = std::ranges::find_if(layers, [&](int layer) {
-    return !read_layer(*options.checkpoint, layer).router_extras.expert_table;
-  });
+int default_layer(const std::filesystem::path& checkpoint) {
+  const std::vector<int> layers = moe_layers(checkpoint);
+  const auto found = std::ranges::find_if(
+      layers, [&](int layer) { return !read_layer(checkpoint, layer).router_extras.expert_table; });
   return found != layers.end() ? *found : layers.front();
 }
 
@@ -119,7 +117,8 @@ double Layer::bytes_moved(std::int64_t experts_used, const Tensor& tokens) const
 Layer build_layer(const Options& options) {
   const Device device = options.device ? *options.device : default_device();
   synchronize(device);  // Fails at once, if it is going to.
-  const int layer = options.checkpoint ? chosen_layer(options) : 0;
+  const int layer = options.checkpoint && !options.layer ? default_layer(*options.checkpoint)
+                                                         : options.layer.value_or(0);
   LayerWeights weights = options.checkpoint ? read_layer(*options.checkpoint, layer)
                                             : random_layer(options.shape, options.seed);
   const auto start = std::chrono::steady_clock::now();

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <numeric>
+#include <ranges>
 
 #include "base/check.hpp"
 #include "numeric/basics.hpp"
@@ -188,13 +189,13 @@ void Evaluator::place(const Kernels& kernels) {
 
   const tile::Formula::Block& body = formula_.body;
   take(body.results);
-  for (auto step = body.steps.rbegin(); step != body.steps.rend(); ++step) {
-    if (step->kind == Step::Kind::kConstant) continue;
-    Ids defined = step->combiner.arguments;  // A combiner's values last as long as its reduction.
+  for (const Step& step : std::views::reverse(body.steps)) {
+    if (step.kind == Step::Kind::kConstant) continue;
+    Ids defined = step.combiner.arguments;  // A combiner's values last as long as its reduction.
     take(defined);
-    take(step->combiner.results);
-    for (const Step& inner : step->combiner.steps) visit(inner, defined);
-    visit(*step, defined);
+    take(step.combiner.results);
+    for (const Step& inner : step.combiner.steps) visit(inner, defined);
+    visit(step, defined);
     for (const Id id : defined) spare.push_back(slots_[id]);
   }
   take(body.arguments);

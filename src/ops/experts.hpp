@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/arena.hpp"
@@ -74,7 +75,7 @@ struct ExpertsCall {
 /// Packed experts on one device.
 class ExpertsKernel {
  public:
-  explicit ExpertsKernel(const ExpertsSpec& spec) : spec_(spec) {}
+  explicit ExpertsKernel(ExpertsSpec spec) : spec_(std::move(spec)) {}
   virtual ~ExpertsKernel() = default;
 
   const ExpertsSpec& spec() const { return spec_; }

@@ -107,12 +107,11 @@ class Lowering {
   Formula formula_;
 };
 
-const Formula& kept(Formula formula) {
+const Formula& kept(const Formula& formula) {
   static std::mutex mutex;
   static auto& all = *new std::map<std::string, Formula>;
   const std::scoped_lock lock(mutex);
-  const std::string key = formula.cuda;
-  return all.try_emplace(key, std::move(formula)).first->second;
+  return all.try_emplace(formula.cuda, formula).first->second;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "expertile/expertile.hpp"
+#include "expertile/tile.hpp"
 #include "jit/kernel.hpp"
 #include "reference/reference.hpp"
 #include "support/devices.hpp"
@@ -54,6 +55,25 @@ void expect_matches_float64(const MoE& layer, const LayerWeights& weights, const
 
 class MoETest : public DeviceTest {};
 EXPERTILE_ON_EVERY_DEVICE(MoETest);
+
+TEST_P(MoETest, TakesTileFunctions) {
+  const LayerWeights built_in = deepseek_like();
+  LayerWeights custom = built_in;
+  custom.routing.score =
+      Score("own", [](const tile::Value& logits, const tile::Value& /*experts*/) {
+        return 0.5 + 0.5 * tile::libdevice("tanh", {logits / 2});
+      });
+  custom.experts.activation = Activation("own", [](const tile::Value& gate, const tile::Value& up) {
+    return up * gate / (1 + tile::math("exp", {-gate}));
+  });
+  expect_matches_float64(MoE(custom, {.device = device()}), built_in,
+                         normal(kBf16, {40, kHidden}, 9));
+
+  const auto sums = [](const tile::Value& up) { return tile::sum(up); };
+  EXPECT_THAT([&] { Activation("sums", sums); },
+              ThrowsMessage<ValueError>(testing::ContainsRegex(
+                  "moe_test.cpp:[0-9]+: the activation sums must be elementwise")));
+}
 
 TEST_P(MoETest, MatchesFloat64ForAnyTypesOfRouterAndToken) {
   for (const DType router_type : {kBf16, DType::kFloat16, DType::kFloat32}) {

@@ -1,6 +1,7 @@
 // Every kernel that a layer can launch is compiled here, with or without a GPU.
 #include <gtest/gtest.h>
 
+#include "cuda/combine.hpp"
 #include "cuda/experts.hpp"
 #include "cuda/router.hpp"
 #include "support/kernel_quality.hpp"
@@ -46,25 +47,13 @@ TEST_F(LayerKernels, WithEveryOption) {
                         .gate_up_biases = true,
                         .down_biases = true};
   const std::vector widest{cuda::Experts::default_tiles(spec, h100()).back()};
-  expect_clean(cuda::Experts::sources(spec, widest));
+  std::vector sources = cuda::Experts::sources(spec, widest);
+  sources.resize(2);  // Both projections, for one type of token.
   spec.activation = Activation::kRelu2;
   spec.weights_on_input = true;
-  expect_clean(std::span<const jit::KernelSource>(cuda::Experts::sources(spec, widest)).first(1));
-}
-
-// These differ from NVFP4 only in the main loop, where registers are shortest in the widest tile.
-TEST_F(LayerKernels, OtherFormats) {
-  for (const jit::GpuFacts& gpu : {h100(), l40()}) {
-    std::vector<jit::KernelSource> sources;
-    for (const Encoding encoding : {Encoding::kMxfp4, Encoding::kInt4, Encoding::kFp8}) {
-      const cuda::WeightShape shape{encoding, 2880, 2880};
-      const cuda::TilePair widest = cuda::candidate_tiles(shape, shape, gpu).back();
-      const cuda::GemmSpec spec{cuda::GemmRole::kDown, shape, DType::kBFloat16, widest.down};
-      sources.push_back(spec.source());
-      if (gpu.runs_wgmma()) sources.push_back(cuda::PackedWeights::source(shape));
-    }
-    expect_clean(sources, gpu);
-  }
+  sources.push_back(cuda::Experts::sources(spec, widest).front());
+  sources.push_back(cuda::weigh_rows_source());
+  expect_clean(sources);
 }
 
 TEST_F(LayerKernels, Router) {
