@@ -1,9 +1,9 @@
 """Several ranks against one process. They talk over the loopback interface."""
 
 import subprocess
-import sys
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -11,10 +11,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 import expertile as et
+import processes
 import ranks
 import samples
 from checkpoints import save_nvfp4, small_model
 from expertile.distributed import ExpertParallel, WidthParallel
+from test_checkpoint_formats import save_compressed, scheme, wide_model
 
 EXPERTS, WIDTH = 7, 160  # Neither two nor four ranks can share them evenly.
 
@@ -36,13 +38,9 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_ranks_match_one_process(folders, count):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*torchrun, *local, ranks.__file__, *folders], capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("agrees") == count
+    assert processes.python(*torchrun, *local, ranks.__file__, *folders).count("agrees") == count
 
 
 def test_nccl(cuda, folders):
@@ -66,8 +64,7 @@ sys.stdin.read()
 def test_a_lost_rank_is_an_error(tmp_path):
     store = (tmp_path / "store").as_uri()
     inputs = samples.normal(3, samples.HIDDEN), *samples.choices(3, 2, 2)
-    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r}){OTHER_RANK}"
-    with subprocess.Popen([sys.executable, "-c", script, store], stdin=subprocess.PIPE) as other:
+    with processes.start("-c", OTHER_RANK, store, stdin=subprocess.PIPE) as other:
         dist.init_process_group("gloo", store, timedelta(minutes=2), rank=0, world_size=2)
         try:
             impatient, patient = (
@@ -75,7 +72,7 @@ def test_a_lost_rank_is_an_error(tmp_path):
                     kind(et.Experts(*samples.projections(2)), dist.new_group(timeout=timeout))
                     for kind in (ExpertParallel, WidthParallel)
                 ]
-                for timeout in (timedelta(seconds=2), timedelta(days=1))
+                for timeout in (timedelta(seconds=1.5), timedelta(days=1))
             )
             for layer in impatient:
                 with pytest.raises(dist.DistError, match=r"rank 0 of 2 could not .*Timed out"):
@@ -86,6 +83,22 @@ def test_a_lost_rank_is_an_error(tmp_path):
                     layer(*inputs)
         finally:
             dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "nemotron_h", "MXFP4A16", "W4A16", "FP8_BLOCK"])
+def test_parts_add_up_with_biases_and_in_every_format(tmp_path, kind, device):
+    if kind.islower():
+        small_model(kind).save_pretrained(tmp_path)
+    else:
+        save_compressed(wide_model("qwen3_moe", width=384), tmp_path, scheme(kind))
+    read = partial(et.Experts.from_checkpoint, tmp_path, device=device)
+    whole = read()
+    x, ids, weights = ranks.batch(whole, 9, 0, torch.float32 if device == "cpu" else torch.bfloat16)
+    total = sum(
+        read(experts_part=(i, 2), width_part=(j, 2))(x, ids - 4 * i, weights).float()
+        for i, j in product(range(2), repeat=2)
+    )
+    ranks.assert_close(total.to(x.dtype), whole(x, ids, weights))
 
 
 def test_a_part_reads_nothing_of_the_others(folders, tmp_path):

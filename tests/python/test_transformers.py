@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import expertile as et
 from checkpoints import FAMILIES, SIZES, block_of, edit_json, save_nvfp4, small_model
 from expertile.transformers import from_pretrained
+from test_checkpoint_formats import decompressed, save_compressed, scheme, wide_model
 
 PROMPT = torch.arange(4, 28).reshape(2, 12)
 
@@ -90,6 +91,42 @@ def test_nvfp4_checkpoint(tmp_path, family, device):
     tokens = generated(model)
     assert tokens.shape == (2, 16)
     assert device != "cpu" or torch.equal(tokens, generated(exact))
+
+
+def test_mixed_formats_within_and_beside_the_experts(tmp_path):
+    model = wide_model("qwen3_moe")
+    schemes = (
+        scheme("MXFP4A16", r"re:.*\.experts\..*(gate|up)_proj$"),
+        scheme("W4A16", r"re:.*(experts\..*down|q)_proj$", group_size=32),
+        scheme("FP8_BLOCK", "re:.*[ko]_proj$"),
+        scheme("MXFP4A16", "re:.*v_proj$"),
+    )
+    save_compressed(model, tmp_path, *schemes)
+    values = decompressed(load_file(tmp_path / "model.safetensors"))
+    exact = type(model).from_pretrained(
+        None, config=model.config, state_dict=values, dtype=torch.float32
+    )
+    assert_agrees(from_pretrained(tmp_path, device="cpu", dtype=torch.float32), exact)
+
+
+def test_gpt_oss_as_it_is_published(tmp_path, device):
+    small_model("gpt_oss", intermediate_size=96).save_pretrained(tmp_path)
+    exact = stock(tmp_path)
+
+    def encode(tensors):
+        for name, weight in exact.named_parameters():
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                stored = et.quantize(tensors.pop(name).mT, "mxfp4")
+                tensors[f"{name}_blocks"] = stored.codes.unflatten(-1, (-1, 16))
+                tensors[f"{name}_scales"] = stored.scales
+                weight.copy_(stored.dequantize().mT)
+
+    edit_tensors(tmp_path, encode)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    model = from_pretrained(tmp_path, device=device, dtype=dtype_for(device))
+    assert generated(model).shape == (2, 16)
+    if device == "cpu":  # Its large weights magnify the rounding of bfloat16.
+        assert_agrees(model, exact)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
@@ -184,6 +221,12 @@ def test_damaged_checkpoints(tmp_path, edit, message):
     save_nvfp4(small_model("deepseek_v3"), tmp_path, 1)
     edit_tensors(tmp_path, edit)
     with pytest.raises(et.CheckpointError, match=message):
+        from_pretrained(tmp_path, device="cpu")
+
+
+def test_llama_4_is_refused(tmp_path):
+    small_model("llama4_text").save_pretrained(tmp_path)
+    with pytest.raises(et.CheckpointError, match="Llama4ForCausalLM has replaceable experts in"):
         from_pretrained(tmp_path, device="cpu")
 
 

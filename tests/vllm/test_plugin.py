@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.model_loader import get_model
 
+import expertile as et
 import stored_models
 from stored_models import EXPERTS, HIDDEN, TOP_K
 
@@ -79,7 +81,7 @@ def test_a_block_matches_transformers(tmp_path, family, dialect):
     x, ids, weights = batch()
     with loaded(tmp_path) as block:
         routed = routed_of(block)
-        assert type(routed.quant_method).__name__.startswith("Expertile")
+        assert isinstance(routed.quant_method.experts, et.Experts)
         assert not list(routed.parameters()), "the stored weights should have been freed"
         y = routed.forward_modular(x, weights, ids)
         assert row_errors(y, exact.experts(x.float(), ids.long(), weights)).max() < 8e-3
@@ -87,7 +89,8 @@ def test_a_block_matches_transformers(tmp_path, family, dialect):
         # vLLM's router and shared expert round to bfloat16, which may reroute a token or two.
         whole = exact(x.float()[None])
         expected = (whole[0] if family == "gpt_oss" else whole)[0]
-        assert row_errors(block(x), expected).quantile(0.9) < 1.5e-2
+        y = block(x[None])[0] if family == "qwen2_moe" else block(x)  # That one is transformers'.
+        assert row_errors(y, expected).quantile(0.9) < 1.5e-2
 
 
 @contextmanager
@@ -95,23 +98,30 @@ def as_rank(rank, ranks, split):
     """Makes the experts load what they would on that rank."""
     make = FusedMoEParallelConfig.make
     place = {f"{split}_size": ranks, f"{split}_rank": rank, "use_ep": split == "ep"}
-    with patch.object(
-        FusedMoEParallelConfig, "make", lambda *a, **k: replace(make(*a, **k), **place)
+    with (
+        patch.object(
+            FusedMoEParallelConfig, "make", lambda *a, **k: replace(make(*a, **k), **place)
+        ),
+        patch.object(FusedMoEParallelConfig, "flatten_tp_across_dp_and_pcp") as flatten,
     ):
+        flatten.return_value = (ranks, rank) if split == "tp" else (1, 0)  # gpt-oss asks this.
         yield
 
 
-@pytest.mark.parametrize("dialect", ["modelopt", "nvfp4", "mxfp4a16"])
-@pytest.mark.parametrize("split", ["ep", "tp"])
+@pytest.mark.parametrize(
+    ("dialect", "split"),
+    [*product(["modelopt", "nvfp4", "mxfp4a16"], ["ep", "tp"]), ("gpt_oss", "tp")],
+)
 def test_the_results_of_ranks_add_up_and_padding_is_skipped(tmp_path, dialect, split):
-    exact = stored_models.save(tmp_path, "qwen3_moe", dialect)
+    family, ranks = ("gpt_oss", 4) if dialect == "gpt_oss" else ("qwen3_moe", 2)
+    exact = stored_models.save(tmp_path, family, dialect)
     x, ids, weights = batch()
     expected = exact.experts(x.float(), ids.long(), weights)
     x[:4], weights[:4] = torch.nan, torch.nan
     ids[:4] = torch.tensor([[-1], [EXPERTS], [2**31 - 1], [-(2**31)]])
     total = 0
-    for rank in range(2):
-        with as_rank(rank, 2, split), loaded(tmp_path) as block:
+    for rank in range(ranks):
+        with as_rank(rank, ranks, split), loaded(tmp_path) as block:
             routed = routed_of(block)
             assert (routed.expert_map is not None) == (split == "ep")
             total += routed.forward_modular(x, weights, ids).float()

@@ -3,8 +3,9 @@
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes."""
-    from vllm.platforms import current_platform
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-    # A layer can be replaced only once, and the plugins of other platforms replace this one.
-    if current_platform.is_cuda() or current_platform.is_cpu():
-        from expertile.vllm import _layer  # noqa: F401
+    from expertile.vllm._experts import choose_method
+
+    # vLLM's registry of replaced layers would miss models that subclass this one, like gpt-oss.
+    RoutedExperts._get_quant_method = choose_method

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import routed_experts
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
@@ -37,26 +37,29 @@ STORAGES = {
 }
 
 
-@routed_experts.RoutedExperts.register_oot(name="RoutedExperts")
-class RoutedExperts(routed_experts.RoutedExperts):
-    """It has its base's name, since checkpoints choose layers by the names of their classes."""
+stock_method = RoutedExperts._get_quant_method
 
-    def _get_quant_method(self, prefix: str, *configs: object) -> Any:
-        config = get_current_vllm_config()
-        if not _is_asked_for(config.additional_config):
-            return super()._get_quant_method(prefix, *configs)
-        with skip_checkpoint_backend_selection():
-            method = super()._get_quant_method(prefix, *configs)
-        stock = type(method).__name__
-        if stock not in STORAGES:
-            logger.warning_once("expertile leaves to vLLM the experts that use %s.", stock)
-            return super()._get_quant_method(prefix, *configs)
-        if config.lora_config is not None:
-            raise ValueError("expertile: LoRA is enabled, which is not implemented for its experts")
-        _activation(self)  # An unknown one is refused before any weight is read.
-        logger.info_once("expertile runs the %s experts.", STORAGES[stock].format.upper())
-        method.__class__ = _with_our_kernels(type(method))
-        return method
+
+def choose_method(layer: Any, *arguments: object) -> Any:
+    """Takes the place of `stock_method`."""
+    config = get_current_vllm_config_or_none()
+    if config is None or not _is_asked_for(config.additional_config):
+        return stock_method(layer, *arguments)
+    with skip_checkpoint_backend_selection():
+        method = stock_method(layer, *arguments)
+    name = type(method).__name__
+    if name not in STORAGES:
+        logger.warning_once("expertile leaves to vLLM the experts that use %s.", name)
+        return stock_method(layer, *arguments)
+    if config.lora_config is not None:
+        raise ValueError("expertile: LoRA is enabled, which is not implemented for its experts")
+    _activation(layer)  # An unknown one is refused before any weight is read.
+    logger.info_once("expertile runs the %s experts.", STORAGES[name].format.upper())
+    # vLLM's loader branches on the method's class, and on its name.
+    kind = type(name, (Kernels, type(method)), {"storage": STORAGES[name]})
+    ours: Any = object.__new__(kind)
+    vars(ours).update(vars(method))
+    return ours
 
 
 def _is_asked_for(additional_config: object) -> bool:
@@ -66,16 +69,11 @@ def _is_asked_for(additional_config: object) -> bool:
     return asked
 
 
-def _with_our_kernels(stock: type) -> type:
-    # vLLM's loader branches on words in the name of the method's class.
-    members = {"storage": STORAGES[stock.__name__]}
-    return type(f"Expertile{stock.__name__}", (Kernels, stock), members)
-
-
 class Kernels:
     """What replaces the kernels of one of vLLM's methods."""
 
     storage: Storage
+    moe: Any
 
     accepts_quantized_input = False
     has_unpadded_output = False
@@ -88,7 +86,7 @@ class Kernels:
 
     def maybe_roundup_sizes(self, hidden_size: int, width: int, *_: object) -> tuple[int, int]:
         # Only gpt-oss has a loader that cuts the width in whole blocks, and pads the last rank's.
-        pads = type(self).__name__.endswith("GptOssMxfp4MoEMethod")
+        pads = self.storage.format == "mxfp4" and self.moe.activation.value == "swigluoai"
         block = 32 if self.storage.format == "mxfp4" else 16
         if width % block and not pads:
             raise ValueError(
