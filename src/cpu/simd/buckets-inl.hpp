@@ -16,7 +16,6 @@
 #include <cmath>
 #include <numeric>
 #include <span>
-#include <utility>
 
 #include "cpu/elements.hpp"
 #include "cpu/simd/keys-inl.hpp"
@@ -40,7 +39,7 @@ class BucketSelector {
                  std::int64_t room, std::span<Part> parts)
       : row_(row), k_(k), lists_(lists), room_(room), parts_(parts) {}
 
-  /// The indices of the best k; or null, if the sample misled it or too many tie.
+  /// The indices of the best k; or null, if the sample misled it.
   const std::int64_t* select(bool sorted) {
     const Key threshold = sample();
     const auto count = static_cast<int>(parts_.size());
@@ -92,32 +91,40 @@ class BucketSelector {
   void measure(int index, Key threshold) const {
     const Keys bar = hn::Set(kKeys, threshold);
     Keys best = bar;
-    std::int64_t below = 0;
-    const std::int64_t begin = lines().begin(index);
-    const std::int64_t end = lines().end(index);
-    for (std::int64_t line = begin; line < end; ++line) {
+    std::int64_t above = 0;
+    std::int64_t ties = 0;
+    for (std::int64_t line = lines().begin(index), end = lines().end(index); line < end; ++line) {
       const Key* const elements = row_.line_at(line);
       for (int i = 0; i < Row::kLine; i += Row::kLanes) {
         const Keys keys = row_.keys_at(elements + i);
         best = hn::Max(best, keys);
-        below += hn::CountTrue(kKeys, hn::Lt(keys, bar));
+        above += hn::CountTrue(kKeys, hn::Gt(keys, bar));
+        ties += hn::CountTrue(kKeys, hn::Eq(keys, bar));
       }
     }
-    // This counts the last line's padding too, if that reaches the threshold.
-    parts_[index].count = (end - begin) * Row::kLine - below;
+    // These count the last line's padding only if the whole row reaches the threshold.
+    parts_[index].above = above;
+    parts_[index].ties = ties;
     parts_[index].best = hn::GetLane(hn::MaxOfLanes(kKeys, best));
   }
 
   /// Gives each part its place in the lists, and spreads the buckets over the candidates' keys.
   bool share_out(Key threshold) {
+    std::int64_t missing = k_;
+    for (const Part& part : parts_) missing -= part.above;
     std::int64_t total = 0;
     best_ = threshold;
     for (Part& part : parts_) {
-      part.first = std::exchange(total, total + part.count);
+      // Of the elements that tie with the threshold, only the first can win.
+      const std::int64_t wanted = std::clamp<std::int64_t>(missing, 0, part.ties);
+      missing -= wanted;
+      part.enough = wanted == 0 ? 0 : part.above + wanted;
+      part.first = total;
+      total += part.above + std::min(part.ties, part.enough + Row::kLine);
       best_ = std::max(best_, part.best);
     }
     shift_ = std::bit_width(static_cast<Unsigned>(behind_best(threshold) / kBuckets));
-    return total >= k_ && total <= room_;
+    return missing <= 0 && total <= room_;
   }
 
   Unsigned behind_best(Key key) const {
@@ -131,7 +138,9 @@ class BucketSelector {
     const Candidates<Key> to = lists_[1].from(part.first);
     std::int64_t count = 0;
     for (std::int64_t line = lines().begin(index), end = lines().end(index); line < end; ++line) {
-      count = row_.collect_line(line, threshold, found, count);
+      const bool takes_ties = count < part.enough;
+      if (!takes_ties && threshold == Row::kMost) break;
+      count = row_.collect_line(line, takes_ties ? threshold : threshold + 1, found, count);
     }
     const auto bucket_of = [best = static_cast<Unsigned>(best_), shift = shift_](Key key) {
       return static_cast<Unsigned>(best - static_cast<Unsigned>(key)) >> shift;
@@ -172,7 +181,7 @@ class BucketSelector {
   void sort(int bucket, bool sorted) const {
     const std::int64_t start = start_of(bucket);
     const std::int64_t count = start_of(bucket + 1) - start;
-    if (start >= k_ || count < 2 || shift_ == 0 || (!sorted && start + count <= k_)) return;
+    if (start >= k_ || count < 2 || shift_ == 0 || (!sorted && start + count < k_)) return;
     const Candidates<Key> list = lists_[0].from(start);
     if (count > Row::kMostCounted) {
       const std::int64_t* const order = sort_by_radix(list, lists_[1].from(start), count).indices;
@@ -199,8 +208,10 @@ class BucketSelector {
 
 template <class Key>
 struct alignas(64) BucketSelector<Key>::Part {
-  std::int64_t first;  ///< Its place in the lists.
-  std::int64_t count;
+  std::int64_t above;   ///< Its elements above the threshold...
+  std::int64_t ties;    ///< ...and at it.
+  std::int64_t enough;  ///< Once it has this many candidates, it has all the ties that can win.
+  std::int64_t first;   ///< Its place in the lists.
   Key best;
   std::array<int, kBuckets + 1> starts;  ///< Of each bucket, from `first`.
 };
