@@ -4,6 +4,7 @@
 """
 
 import argparse
+import copy
 import gc
 import math
 import tempfile
@@ -31,11 +32,7 @@ LARGEST = 6 * 448 * 2.0**-15  # Its global scale is a power of two, so weights f
 PROMPT, NEW_TOKENS = 512, 32
 
 
-def stock(name: str, device: str, **options: object) -> transformers.PreTrainedModel:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, **options).to(device)
-
-
-def save_random_model(folder: str, layers: int, vocabulary: int, device: str) -> None:
+def random_model(layers: int, vocabulary: int, device: str) -> transformers.PreTrainedModel:
     """Its experts are on NVFP4's grid, so that every contender computes the same function."""
     config = transformers.Qwen3MoeConfig(
         **QWEN3_30B, num_hidden_layers=layers, vocab_size=vocabulary
@@ -46,12 +43,13 @@ def save_random_model(folder: str, layers: int, vocabulary: int, device: str) ->
         if ".experts." in name:
             weight.clamp_(-LARGEST, LARGEST)[:, [0, -1], 0] = LARGEST  # In both gate and up.
             weight.copy_(et.quantize(weight).dequantize())
-    model.save_pretrained(folder, save_original_format=False)
+    return model.eval()
 
 
-def outside_pytorch() -> int:
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
+def packed_bytes() -> int:
+    """What our experts hold on the GPU, which PyTorch does not count."""
+    layers = [each for each in gc.get_objects() if type(each) is et.Experts]
+    return sum(layer.weight_bytes for layer in layers if layer.device != "cpu")
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -77,41 +75,41 @@ def measure(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[f
     return [PROMPT / seconds(lambda: model(prompt, logits_to_keep=1)), *map(generating, (1, 32))]
 
 
+def report(
+    name: str, model: transformers.PreTrainedModel, prompt: torch.Tensor, expected: torch.Tensor
+) -> None:
+    on_gpu = model.device.type != "cpu"
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    rates = (f"{rate:9.0f}" for rate in measure(model, prompt))
+    peak = torch.cuda.max_memory_allocated() + packed_bytes() if on_gpu else 0
+    logits = model(prompt).logits[0].float().cpu()
+    error = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+    same = (logits.argmax(1) == expected.argmax(1)).float().mean()
+    print(f"{name:16} {error:9.2%} {same:9.1%} {peak / 1e9:9.2f}", *rates, flush=True)
+
+
 def speed(options: argparse.Namespace) -> None:
-    device, on_gpu = options.device, options.device != "cpu"
+    device = options.device
+    model = random_model(options.layers, options.vocabulary, device)
+    prompt = torch.randint(options.vocabulary, (1, PROMPT), device=device)
+    exact = copy.deepcopy(model).float()
+    exact.set_experts_implementation("eager")
+    expected = exact(prompt).logits[0].cpu()
+    del exact
+
+    print("The logits against float32's, peak GB on the GPU while running, and tokens a second")
+    titles = ("error", "same top", "peak GB", "prompt", "batch 1", "batch 32")
+    print(f"{'':16}", *(f"{title:>9}" for title in titles))
+    report("transformers", model, prompt, expected)
+    model.set_experts_implementation("expertile")
+    report("bfloat16", model, prompt, expected)
     with tempfile.TemporaryDirectory() as folder:
-        save_random_model(folder, options.layers, options.vocabulary, device)
-        prompt = torch.randint(options.vocabulary, (1, PROMPT), device=device)
-        exact = stock(folder, device).float()
-        exact.set_experts_implementation("eager")
-        expected = exact(prompt).logits[0].cpu()
-        del exact
-        contenders = {
-            "transformers": lambda: stock(folder, device),
-            "bfloat16": lambda: stock(folder, device, experts_implementation="expertile"),
-            "NVFP4": lambda: from_pretrained(folder, "nvfp4", device=device),
-            "NVFP4 on the CPU": lambda: from_pretrained(
-                folder, "nvfp4", device=device, experts_device="cpu"
-            ),
-        }
-        print("Errors are of the logits, from float32. Then peak GB on the GPU, and tokens/s.")
-        titles = ("median", "same top", "peak GB", "prompt", "batch 1", "batch 32")
-        print(f"{'':16}", *(f"{title:>9}" for title in titles))
-        for name, load in contenders.items():
-            gc.collect()
-            if on_gpu:
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
-                before = outside_pytorch()
-            model = load()
-            rates = measure(model, prompt)
-            peak = torch.cuda.max_memory_allocated() + outside_pytorch() - before if on_gpu else 0
-            logits = model(prompt).logits[0].float().cpu()
-            error = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
-            same = (logits.argmax(1) == expected.argmax(1)).float().mean()
-            figures = (f"{rate:9.0f}" for rate in rates)
-            print(f"{name:16} {error:9.2%} {same:9.1%} {peak / 1e9:9.2f}", *figures, flush=True)
-            del model
+        model.save_pretrained(folder, save_original_format=False)
+        for name, place in (("NVFP4", device), ("NVFP4 on the CPU", "cpu")):
+            model = from_pretrained(folder, "nvfp4", device=device, experts_device=place)
+            report(name, model, prompt, expected)
 
 
 def perplexity(options: argparse.Namespace) -> None:
@@ -121,8 +119,10 @@ def perplexity(options: argparse.Namespace) -> None:
     windows = tokens.to(device).unfold(0, PROMPT, PROMPT)[: options.windows, None]
     print(f"Perplexity of {len(windows)} windows of {PROMPT} tokens")
     for format in ("transformers", None, *options.formats):
-        is_stock = format == "transformers"
-        model = stock(name, device) if is_stock else from_pretrained(name, format, device=device)
+        if format == "transformers":
+            model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
+        else:
+            model = from_pretrained(name, format, device=device)
         loss = sum(model(window, labels=window).loss.item() for window in windows) / len(windows)
         print(f"{format or 'unquantised':16} {math.exp(loss):8.3f}", flush=True)
         del model
