@@ -1,6 +1,7 @@
 """What each rank of test_distributed.py does, under torchrun: `ranks.py FOLDER...`."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -95,13 +96,13 @@ def check_subgroups(folder):
 def check_model(folder):
     from expertile.transformers import from_pretrained
 
-    def logits(split):
-        model = from_pretrained(folder, device="cpu", dtype=torch.float32, split=split)
-        return model(prompt).logits
-
+    load = partial(from_pretrained, folder, device="cpu", dtype=torch.float32)
+    whole = load()
     for split, length in (("experts", 5 + dist.get_rank()), ("width", 5)):
-        prompt = torch.arange(length)[None] + length
-        assert_close(logits(split), logits(None))
+        model, prompt = load(split=split), torch.arange(length)[None] + length
+        assert_close(model(prompt).logits, whole(prompt).logits)
+        generate = {"inputs": prompt, "max_new_tokens": length - 2}
+        assert torch.equal(model.generate(**generate, synced_gpus=True), whole.generate(**generate))
 
 
 if __name__ == "__main__":
