@@ -172,7 +172,7 @@ Tensor Call::destination(std::string_view name, nb::handle array) const {
   return tensor;
 }
 
-Output Call::as_output(nb::object array) const {
+Output Call::as_output(const nb::object& array) const {
   nb::dlpack::dltensor description;
   return {array, describe(framework_, array, description) ? borrowed(description)
                                                           : view_in_python(framework_, array)};

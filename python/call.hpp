@@ -67,7 +67,7 @@ class Call {
   static constexpr std::size_t kSmallWorkspace = 16 << 10;
 
   Tensor read(const Framework& framework, std::string_view name, nb::handle array) const;
-  Output as_output(nb::object array) const;
+  Output as_output(const nb::object& array) const;
   /// From the framework's allocator.
   std::shared_ptr<void> allocate(std::size_t bytes) const;
 

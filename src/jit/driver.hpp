@@ -149,12 +149,13 @@ Owned capture(void* stream, const std::function<void()>& work);
 /// While it lives, this thread may allocate and free without ending anybody's graph capture.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { driver().exchange_capture_mode.ignoring_errors(&mode_); }
+  RelaxedCapture() { driver_.exchange_capture_mode.ignoring_errors(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver().exchange_capture_mode.ignoring_errors(&mode_); }
+  ~RelaxedCapture() { driver_.exchange_capture_mode.ignoring_errors(&mode_); }
 
  private:
+  const Driver& driver_ = driver();
   int mode_ = Driver::kRelaxedCapture;
 };
 

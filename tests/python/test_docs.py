@@ -34,14 +34,29 @@ def models(tmp_path_factory):
 def given_names(device):
     """What the examples take the reader to have."""
     shapes = {
-        "a0": (5, 64), "a1": (9, 32), "b0": (16, 64), "b1": (8, 32),
-        "a": (140, 64), "b": (3, 32, 64), "weight": (3, 32, 64), "batch": (3, 7, 64),
-        "gate": (8, 64, 128), "up": (8, 64, 128), "down": (8, 128, 64),
-        "logits": (5, 256), "bias": (256,), "x": (5, 128), "next_tokens": (16, 192),
+        "a0": (5, 64),
+        "a1": (9, 32),
+        "b0": (16, 64),
+        "b1": (8, 32),
+        "a": (140, 64),
+        "b": (3, 32, 64),
+        "weight": (3, 32, 64),
+        "batch": (3, 7, 64),
+        "gate": (8, 64, 128),
+        "up": (8, 64, 128),
+        "down": (8, 128, 64),
+        "logits": (5, 256),
+        "bias": (256,),
+        "x": (5, 128),
+        "next_tokens": (16, 192),
     }
     mxfp4 = et.quantize(normal(32, 64, device=device), "mxfp4")
     return {name: normal(*shape, device=device) for name, shape in shapes.items()} | {
-        "et": et, "torch": torch, "k": 3, "codes": mxfp4.codes, "scales": mxfp4.scales,
+        "et": et,
+        "torch": torch,
+        "k": 3,
+        "codes": mxfp4.codes,
+        "scales": mxfp4.scales,
         "norm": torch.nn.RMSNorm(192),
     }
 
