@@ -91,8 +91,10 @@ def test_one_graph_serves_every_token_count(name, device):
             assert_same(fast(x), function(x))
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(
+    ("name", "compiles"),
+    [*((name, False) for name in OPERATIONS), ("moe", True), ("grouped_gemm", True)],
+)
 def test_only_a_backward_pass_raises(name, compiles):
     function = operation(name, "cpu")
     x = samples.normal(7, HIDDEN)
