@@ -1,4 +1,4 @@
-"""Times a whole NVFP4 layer on the CPU beside PyTorch's versions of the same layer."""
+"""Times a whole NVFP4 layer on the CPU beside PyTorch's and llama.cpp's versions of it."""
 
 import argparse
 import statistics
@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, linear, silu
 
 import expertile as et
+from harness import peer_ggml
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -111,24 +113,36 @@ def compare(shape: Shape, options: argparse.Namespace) -> None:
     gate, up = (random_weight(shape.experts, shape.intermediate, shape.hidden) for _ in range(2))
     down = random_weight(shape.experts, shape.hidden, shape.intermediate)
     router = (torch.randn(shape.experts, shape.hidden) * shape.hidden**-0.5).bfloat16()
-    ours = et.MoE(router, et.Routing(shape.top_k, renormalize=True), et.Experts(gate, up, down))
+    routing = et.Routing(shape.top_k, renormalize=True)
+    layers: dict[str, Layer] = {
+        name: et.MoE(router, routing, et.Experts(gate, up, down, batch_invariant=invariant))
+        for name, invariant in (("expertile", False), ("expertile, batch-invariant", True))
+    }
 
     dense = torch.cat([gate.dequantize(), up.dequantize()], dim=1), down.dequantize()
     exact = TorchLayer(router, shape.top_k, *dense)
-    narrow = TorchLayer(router, shape.top_k, *(weight.bfloat16() for weight in dense))
-    layers: dict[str, Layer] = {"expertile": ours}
-    for dtype, layer in (("bf16", narrow), ("fp32", exact)):
-        layers |= {f"{dtype} {name}": version for name, version in layer.versions().items()}
+    if not options.no_torch:
+        narrow = TorchLayer(router, shape.top_k, *(weight.bfloat16() for weight in dense))
+        for dtype, layer in (("bf16", narrow), ("fp32", exact)):
+            layers |= {f"torch {dtype} {name}": call for name, call in layer.versions().items()}
+    if options.ggml:
+        ggml = peer_ggml.Ggml(options.ggml)
+        for kind in peer_ggml.TYPES:
+            layers[f"ggml {kind}"] = peer_ggml.GgmlLayer(ggml, kind, router, shape.top_k, *dense)
 
     summary = {"median": statistics.median, "best": min}[options.summary]
-    print("| Tokens | " + " | ".join(layers) + " | Speed-up | Row error |")
-    print("|---" * (len(layers) + 3) + "|")
-    for tokens in options.tokens:
-        batches = torch.randn(32, tokens, shape.hidden).to(getattr(torch, options.dtype))
-        times = [summary(time_calls(layer, batches, options.seconds)) for layer in layers.values()]
-        error = row_error(ours(batches[0]), exact.grouped(batches[0]))
-        cells = " | ".join(f"{milliseconds:.2f}" for milliseconds in times)
-        print(f"| {tokens} | {cells} | {min(times[1:]) / times[0]:.2f} | {error:.1e} |", flush=True)
+    dtype = getattr(torch, options.dtype)
+    batches = [torch.randn(32, tokens, shape.hidden).to(dtype) for tokens in options.tokens]
+    expected = exact.grouped(batches[-1][0])
+    print("| Tokens | " + " | ".join(map(str, options.tokens)) + " | Row error |")
+    print("|---" * (len(batches) + 2) + "|")
+    for threads in options.threads:
+        torch.set_num_threads(threads)  # OpenMP's, which all three libraries use.
+        for name, layer in layers.items():
+            times = [summary(time_calls(layer, batch, options.seconds)) for batch in batches]
+            cells = " | ".join(f"{milliseconds:.2f}" for milliseconds in times)
+            error = row_error(layer(batches[-1][0]), expected)
+            print(f"| {name}, {threads} threads | {cells} | {error:.1e} |", flush=True)
 
 
 def main() -> None:
@@ -138,6 +152,11 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent on each figure")
     parser.add_argument("--summary", choices=["median", "best"], default="median")
+    parser.add_argument("--threads", nargs="+", type=int, default=[torch.get_num_threads()])
+    parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch's six versions")
+    parser.add_argument(
+        "--ggml", type=Path, help="a folder with libggml-cpu.so, built for this CPU"
+    )
     options = parser.parse_args()
 
     torch.manual_seed(0)
