@@ -30,7 +30,7 @@ device::ExpertIds ids_of(const ops::ExpertsCall& call, int experts) {
 
 void combine(const jit::Kernel& kernel, const ops::ExpertsSpec& spec, const ops::ExpertsCall& call,
              const device::ExpertResults& results, Stream stream) {
-  const std::int64_t warps = call.tokens * ceil_div(spec.hidden, CombineParams::kChannelsPerWarp);
+  const std::int64_t warps = call.tokens * results.columns.tiles(CombineParams::kChannelsPerWarp);
   kernel({.blocks = ceil_div(warps, CombineParams::kThreads / 32),
           .threads = CombineParams::kThreads,
           .overlap_previous = true},

@@ -14,34 +14,10 @@
 namespace expertile::cuda {
 namespace {
 
-using device::Schedule;
 using ops::Encoding;
 
-/// Of what grows with a batch; the API's buffers and the router's come on top, within 1 GiB.
-constexpr std::int64_t kWorkspaceBudget = std::int64_t{1000} << 20;
-/// Each block of the sort counts every slot.
-constexpr std::int64_t kMostSlots = 1 << 18;
 /// Each part of a shared expert adds a row of results for every token.
 constexpr int kMostMergedParts = 4;
-
-WeightShape gate_up_shape(const ops::ExpertsSpec& spec) {
-  return {{spec.gate_up, spec.fp8},
-          static_cast<int>(spec.input_matrices() * spec.intermediate),
-          static_cast<int>(spec.hidden)};
-}
-
-WeightShape down_shape(const ops::ExpertsSpec& spec) {
-  return {
-      {spec.down, spec.fp8}, static_cast<int>(spec.hidden), static_cast<int>(spec.intermediate)};
-}
-
-std::int64_t activation_width(const ops::ExpertsSpec& spec) {
-  return round_up(gate_up_shape(spec).rows, device::kBandRows) / spec.input_matrices();
-}
-
-std::int64_t result_width(const ops::ExpertsSpec& spec) {
-  return round_up(spec.hidden, device::kBandRows);
-}
 
 /// The tensor cores take two operands of one type, and only quantised weights are exact in both.
 std::vector<DType> token_types(const ops::ExpertsSpec& spec) {
@@ -91,48 +67,22 @@ std::shared_ptr<void> pack_biases(const jit::Gpu& gpu, std::span<const float> bi
       stream);
 }
 
-const Experts* on_gpu(const ops::ExpertsKernel* experts) {
-  return static_cast<const Experts*>(experts);
-}
-
 }  // namespace
 
-/// What the two projections write.
-struct Experts::Rows {
-  std::uint16_t* activations;
-  std::uint16_t* results;
-  std::optional<Fp8Rows> fp8_tokens;
-  std::optional<Fp8Rows> fp8_activations;
-  float* token_scales = nullptr;  ///< For each row of the activations, if `Rescaled` makes them.
+WeightShape gate_up_shape(const ops::ExpertsSpec& spec) {
+  return {{spec.gate_up, spec.fp8},
+          static_cast<int>(spec.input_matrices() * spec.intermediate),
+          static_cast<int>(spec.hidden)};
+}
 
-  Rows(Arena& arena, const ops::ExpertsSpec& spec, std::int64_t tokens, std::int64_t rows)
-      : activations(arena.take<std::uint16_t>(rows * activation_width(spec))),
-        results(arena.take<std::uint16_t>(rows * result_width(spec))) {
-    if (!spec.fp8) {
-      if (spec.weights_on_input) token_scales = arena.take<float>(rows);
-      return;
-    }
-    fp8_tokens.emplace(arena, tokens, spec.hidden, rows);
-    fp8_activations.emplace(arena, rows, spec.intermediate, rows);
-    token_scales = fp8_tokens->scales();
-  }
-};
+WeightShape down_shape(const ops::ExpertsSpec& spec) {
+  return {
+      {spec.down, spec.fp8}, static_cast<int>(spec.hidden), static_cast<int>(spec.intermediate)};
+}
 
-struct Experts::Buffers {
-  int merged_parts;
-  SortedSlots sorted;
-  Rows rows;
-  std::optional<Rows> shared_rows;  ///< For a shared expert that needs launches of its own.
-
-  Buffers(Arena& arena, const Experts& experts, std::int64_t tokens, int top_k,
-          const Experts* shared)
-      : merged_parts(experts.merged_parts(shared)),
-        sorted(arena, tokens * top_k, experts.spec().experts),
-        rows(arena, experts.spec(), tokens, tokens * (top_k + merged_parts)) {
-    if (shared != nullptr && merged_parts == 0)
-      shared_rows.emplace(arena, shared->spec(), tokens, tokens);
-  }
-};
+std::int64_t activation_width(const ops::ExpertsSpec& spec) {
+  return round_up(gate_up_shape(spec).rows, device::kBandRows) / spec.input_matrices();
+}
 
 std::vector<TilePair> Experts::default_tiles(const ops::ExpertsSpec& spec,
                                              const jit::GpuFacts& gpu) {
@@ -230,99 +180,6 @@ int Experts::merged_parts(const Experts* shared) const {
                             (parts == 1 || (ours.intermediate % cut == 0 &&
                                             gate_up_shape(ours).rows % device::kBandRows == 0));
   return alike && cuts_cleanly && parts <= kMostMergedParts ? static_cast<int>(parts) : 0;
-}
-
-std::int64_t Experts::max_tokens(int top_k, const ExpertsKernel* shared) const {
-  constexpr std::int64_t kSample = 1024;
-  Arena sample;
-  reserve(sample, kSample, top_k, shared);
-  // Beside ours: a contiguous copy of the token and its choices, and the router's logits and
-  // scores.
-  const std::int64_t others =
-      2 * spec().hidden + 12L * top_k + 16L * round_up(spec().experts, device::kBandRows);
-  const auto token_bytes = static_cast<std::int64_t>(sample.bytes_needed()) / kSample + others;
-  return std::min(kWorkspaceBudget / token_bytes, kMostSlots / std::max(top_k, 1));
-}
-
-void Experts::reserve(Arena& arena, std::int64_t tokens, int top_k,
-                      const ExpertsKernel* shared) const {
-  Buffers(arena, *this, tokens, top_k, on_gpu(shared));
-}
-
-void Experts::run(const ops::ExpertsCall& call, Arena arena, Stream stream) const {
-  const Experts* const shared = on_gpu(call.shared);
-  const Buffers buffers(arena, *this, call.tokens, call.top_k, shared);
-  device::ExpertResults results{
-      .routed = buffers.rows.results,
-      .slot_rows =
-          project(call, buffers.sorted, shared, buffers.merged_parts, buffers.rows, stream),
-      .shared = buffers.rows.results + call.tokens * call.top_k * result_width(spec()),
-      .shared_parts = buffers.merged_parts,
-      .shared_weights = call.shared_weights};
-  if (buffers.shared_rows) {
-    ops::ExpertsCall unrouted = call;
-    unrouted.top_k = 0;
-    shared->project(unrouted, buffers.sorted, shared, 1, *buffers.shared_rows, stream);
-    results.shared = buffers.shared_rows->results;
-    results.shared_parts = 1;
-  }
-  combine(kernels_for(call.dtype).combine, spec(), call, results, stream);
-}
-
-const int* Experts::project(const ops::ExpertsCall& call, const SortedSlots& sorted,
-                            const Experts* common, int parts, const Rows& rows,
-                            Stream stream) const {
-  if (call.top_k + parts == 0) return nullptr;
-  const Plan plan = choose_plan(
-      tiles_,
-      {gate_up_shape(spec()), down_shape(spec()), call.tokens, spec().experts, call.top_k, parts},
-      gpu_.facts());
-  const device::TileConfig& config = tiles_[plan.tiles].gate_up;
-  const auto tokens = static_cast<int>(call.tokens);
-  const device::ExpertIds ids = ids_of(call, spec().experts);
-  Schedule schedule{.routed = plan.sorts ? sorted.sort(sort_, ids, config, stream)
-                                         : Schedule::Routed{tokens * call.top_k, ids},
-                    .common = {tokens, parts},
-                    .pending = call.top_k > 0};
-  const bool read_once = schedule.rows() <= spec().experts * config.tokens;
-  const device::WeightBank none;
-
-  const Kernels& kernels = kernels_for(call.dtype);
-  const int* const slot_rows = plan.sorts ? sorted.slot_rows() : nullptr;
-  device::GemmParams params{
-      schedule,
-      {gate_up_.bank(), parts > 0 ? common->gate_up_.bank_cut_by_rows(parts) : none},
-      call.x,
-      rows.activations,
-      read_once,
-      rows.token_scales,
-      static_cast<const float*>(gate_up_biases_.get())};
-  if (rows.fp8_tokens) {
-    rows.fp8_tokens->fill_with_tokens(kernels.quantize_tokens, call.x, schedule, slot_rows, stream);
-    params.tokens = rows.fp8_tokens->bytes();
-  }
-  if (spec().weights_on_input) {
-    weigh_rows(weigh_rows_, spec(), call, schedule, slot_rows, rows.token_scales, stream);
-  }
-  kernels.gate_up[plan.tiles](params, stream);
-
-  schedule.pending = false;
-  if (plan.sorts) ++schedule.routed.claimed_tiles;
-  params = {schedule,
-            {down_.bank(), parts > 0 ? common->down_.bank_cut_by_k(parts) : none},
-            rows.activations,
-            rows.results,
-            read_once,
-            nullptr,
-            static_cast<const float*>(down_biases_.get())};
-  if (rows.fp8_activations) {
-    rows.fp8_activations->fill_with_rows(kernels.quantize_activations, rows.activations,
-                                         schedule.rows(), stream);
-    params.tokens = rows.fp8_activations->bytes();
-    params.row_scales = rows.fp8_activations->scales();
-  }
-  kernels.down[plan.tiles](params, stream);
-  return slot_rows;
 }
 
 }  // namespace expertile::cuda

@@ -10,6 +10,12 @@
 
 namespace expertile::cuda {
 
+WeightShape gate_up_shape(const ops::ExpertsSpec& spec);
+WeightShape down_shape(const ops::ExpertsSpec& spec);
+/// Of a row of activations, with its padding.
+std::int64_t activation_width(const ops::ExpertsSpec& spec);
+
+/// Built in experts.cpp, and run in batch.cpp.
 class Experts final : public ops::ExpertsKernel {
  public:
   static std::vector<TilePair> default_tiles(const ops::ExpertsSpec& spec,
@@ -41,16 +47,12 @@ class Experts final : public ops::ExpertsKernel {
   };
   struct Rows;
   struct Buffers;
+  class Projections;
 
   std::vector<Kernels> load_kernels() const;
   const Kernels& kernels_for(DType dtype) const;
   /// How many of our experts `shared` amounts to, if our kernels can run it too; else zero.
   int merged_parts(const Experts* shared) const;
-
-  /// Runs both projections of the slots, and of `parts` cuts of `common` for every token. Returns
-  /// the rows of the slots, or null if they are in order.
-  const int* project(const ops::ExpertsCall& call, const SortedSlots& sorted, const Experts* common,
-                     int parts, const Rows& rows, Stream stream) const;
 
   const jit::Gpu& gpu_;
   std::vector<TilePair> tiles_;

@@ -17,15 +17,15 @@ using device::TileConfig;
 constexpr Tiles kNvfp4Tiles{{{8, 8, 1, 1, 4, 2, 1, 1, device::MainLoop::kPortable},
                              {32, 8, 2, 1, 4, 2, 1, 1},
                              {96, 16, 2, 2, 2, 1, 1, 3},
-                             {144, 16, 2, 2, 2, 1, 1, 3}}};
+                             {144, 8, 2, 2, 2, 1, 1, 3}}};
 constexpr Tiles kDenseTiles{{{8, 8, 1, 1, 2, 3, 1, 1},
                              {32, 8, 2, 1, 1, 2, 1, 1},
                              {96, 16, 2, 1, 2, 1, 1, 3},
-                             {144, 16, 2, 2, 1, 1, 1, 3}}};
+                             {144, 8, 2, 2, 1, 1, 1, 3}}};
 constexpr Tiles kFp8Tiles{{{8, 8, 1, 1, 4, 2, 1, 1},
                            {32, 8, 2, 1, 1, 2, 1, 1},
                            {96, 16, 2, 2, 1, 1, 1, 3},
-                           {144, 16, 2, 2, 1, 1, 1, 3}}};
+                           {144, 8, 2, 2, 1, 1, 1, 3}}};
 
 constexpr double kSortNanoseconds = 2500;
 
@@ -40,19 +40,19 @@ struct Spans {
   }
 };
 
-/// The experts that get a token, and the mean and deviation of their loads.
-struct RoutedLoad {
+/// Of some experts that a token is equally likely to choose: those that get a token, and the mean
+/// and deviation of their loads.
+struct Equals {
   double active = 0;
   double mean = 0;
   double deviation = 0;
 
-  explicit RoutedLoad(const Load& load) {
-    if (load.top_k == 0) return;
-    const auto tokens = static_cast<double>(load.tokens);
-    const double miss = std::max(0.0, 1 - static_cast<double>(load.top_k) / load.experts);
-    active = load.experts * (1 - std::pow(miss, tokens));
-    mean = tokens * load.top_k / active;
-    deviation = std::sqrt((mean - 1) * miss);
+  Equals(double experts, double choices, double tokens) {
+    if (choices <= 0) return;
+    const double miss = std::max(0.0, 1 - choices / experts);
+    active = experts * (1 - std::pow(miss, tokens));
+    mean = tokens * choices / active;
+    deviation = std::sqrt(std::max(0.0, mean - 1) * miss);
   }
 
   /// Five quantiles of a normal distribution stand for the loads.
@@ -65,6 +65,27 @@ struct RoutedLoad {
     return {active, active * count / kQuantiles.size(), active * mean};
   }
 };
+
+/// A way in which tokens may be routed. The host cannot see which it is.
+struct Habit {
+  double likelihood;
+  Equals hot;
+  Equals others;
+};
+
+/// Evenly, or such that one expert in twenty gets ten times the mean load and half get none.
+std::array<Habit, 2> habits_of(const Load& load) {
+  constexpr double kSkewed = 0.3;
+  const auto tokens = static_cast<double>(load.tokens);
+  const double experts = load.experts;
+  const double choices = load.top_k;
+  const double hot = std::max(experts / 20, 1.0);
+  const double hot_choices = std::min(10 * choices / experts, 1.0) * hot;
+  return {{{1 - kSkewed, {0, 0, tokens}, {experts, choices, tokens}},
+           {kSkewed,
+            {hot, hot_choices, tokens},
+            {std::max(experts / 2 - hot, choices), choices - hot_choices, tokens}}}};
+}
 
 double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, const Spans& spans,
                         const jit::GpuFacts& gpu) {
@@ -93,28 +114,32 @@ std::vector<TilePair> candidate_tiles(const WeightShape& gate_up, const WeightSh
 }
 
 Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const jit::GpuFacts& gpu) {
-  const RoutedLoad routed(load);
+  const std::array habits = habits_of(load);
   const auto tokens = static_cast<double>(load.tokens);
   const double slots = tokens * load.top_k;
   const double common = load.common_experts;
 
   Plan best{};
   double least = std::numeric_limits<double>::infinity();
-  const auto consider = [&](Plan plan, const Spans& routed_spans) {
+  const auto consider = [&](Plan plan) {
     const TilePair& tiles = candidates[plan.tiles];
-    const Spans spans = routed_spans + Spans{common, common * std::ceil(tokens / tiles.down.tokens),
-                                             common * tokens};
-    const double time = (plan.sorts ? kSortNanoseconds : 0) +
-                        gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, gpu) +
-                        gemm_nanoseconds(tiles.down, load.down, spans, gpu);
+    const int most_rows = tiles.down.tokens;
+    double time = plan.sorts ? kSortNanoseconds : 0;
+    for (const auto& [likelihood, hot, others] : habits) {
+      const Spans spans =
+          Spans{common, common * std::ceil(tokens / most_rows), common * tokens} +
+          (plan.sorts ? hot.spans(most_rows) + others.spans(most_rows) : Spans{slots, slots, slots});
+      time += likelihood * (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, gpu) +
+                            gemm_nanoseconds(tiles.down, load.down, spans, gpu));
+    }
     if (time < least) {
       least = time;
       best = plan;
     }
   };
   for (std::size_t i = 0; i < candidates.size(); ++i) {
-    if (i == 0 || load.top_k == 0) consider({i, false}, {slots, slots, slots});
-    if (load.top_k > 0) consider({i, true}, routed.spans(candidates[i].down.tokens));
+    if (i == 0 || load.top_k == 0) consider({i, false});
+    if (load.top_k > 0) consider({i, true});
   }
   return best;
 }

@@ -38,7 +38,7 @@ struct Plan {
 std::vector<TilePair> candidate_tiles(const WeightShape& gate_up, const WeightShape& down,
                                       const jit::GpuFacts& gpu);
 
-/// The plan that should be fastest, if tokens are routed evenly and at random.
+/// The plan that should be fastest on average, over even and skewed routing.
 Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const jit::GpuFacts& gpu);
 
 }  // namespace expertile::cuda

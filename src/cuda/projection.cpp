@@ -32,11 +32,11 @@ jit::KernelSource GemmSpec::source() const {
               : fmt::format("StoreActivated<{}, Activation, {}>", type, weights.rows));
     case GemmRole::kDown:
       return instance("down", fp8 ? "OrderedTokens" : "TiledTokens",
-                      fmt::format("StoreRows<{}, {}>", type, weights.rows));
+                      fmt::format("StoreRows<{}>", type));
     case GemmRole::kLogits:
       break;
   }
-  return instance("logits", "GatheredTokens", fmt::format("StoreRows<float, {}>", weights.rows));
+  return instance("logits", "GatheredTokens", "StoreRows<float>");
 }
 
 int GemmSpec::tiles_per_span() const { return ceil_div(weights.units(), config.units()); }
@@ -57,7 +57,7 @@ void Gemm::operator()(const device::GemmParams& params, Stream stream) const {
       params.schedule.common.spans(span_rows) +
       (routed.spans == nullptr ? routed.slots
                                : most_spans(routed.slots, routed.ids.experts, span_rows));
-  const std::int64_t tiles = spans * spec_.tiles_per_span();
+  const std::int64_t tiles = spans * params.columns.tiles(spec_.config.rows());
   kernel_(gemm_launch(spec_.config, spec_.weights.format,
                       std::min<std::int64_t>(tiles, resident_blocks_)),
           params, stream);

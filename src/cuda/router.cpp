@@ -100,6 +100,7 @@ void Router::run(const ops::RouterCall& call, Arena arena, Stream stream) const 
                                           .k_parts = k_parts(gemm, product.terms, call.tokens)};
     logits.parts = common.experts * common.k_parts;
     gemm({.schedule = {.common = common},
+          .columns = {.count = experts_},
           .banks = {{}, product.weights.bank()},
           .tokens = call.x,
           .out = sums,

@@ -13,13 +13,18 @@ constexpr int kNarrowestSpan = 8;
 
 jit::KernelSource sort_source() { return {"sort", "device/layer/sort.cuh", "Sort"}; }
 
-SortedSlots::SortedSlots(Arena& arena, std::int64_t slots, int experts)
-    : slots_(static_cast<int>(slots)),
+SortedSlots::SortedSlots(Arena& arena, std::int64_t slots, int experts, device::Schedule::Common common)
+    : slots_(static_cast<int>(slots)), experts_(experts), common_(common),
       slot_rows_(arena.take<int>(slots)),
       row_tokens_(arena.take<int>(slots)),
       spans_(arena.take<device::Span>(most_spans(slots, experts, kNarrowestSpan))),
       listed_spans_(arena.take<int>(1)),
-      claimed_tiles_(arena.take<int>(2)) {}
+      counters_(arena.take<int>(counter_count(kNarrowestSpan))) {}
+
+int SortedSlots::counter_count(int span_rows) const {
+  return kMostGemms + common_.spans(span_rows) +
+         static_cast<int>(most_spans(slots_, experts_, span_rows));
+}
 
 device::Schedule::Routed SortedSlots::sort(const jit::Kernel& kernel, const device::ExpertIds& ids,
                                            const device::TileConfig& config, Stream stream) const {
@@ -36,14 +41,14 @@ device::Schedule::Routed SortedSlots::sort(const jit::Kernel& kernel, const devi
                             .row_tokens = row_tokens_,
                             .spans = spans_,
                             .listed_spans = listed_spans_,
-                            .claimed_tiles = claimed_tiles_},
+.counters = counters_, .counter_count = counter_count(config.tokens)},
          stream);
   return {.slots = slots_,
           .ids = ids,
           .spans = spans_,
           .listed_spans = listed_spans_,
           .row_tokens = row_tokens_,
-          .claimed_tiles = claimed_tiles_};
+          .claimed_tiles = counters_};
 }
 
 }  // namespace expertile::cuda

@@ -10,7 +10,8 @@
 //   token loaders    bring their tokens into the same ring
 //   multipliers      decode, multiply, and run the epilogue
 //
-// Weights seldom come from the previous kernel, so they stream in while it ends.
+// Weights seldom come from the previous kernel, so they stream in while it ends. Tokens may be
+// handed over tile by tile, so that a GEMM fills the SMs that the last wave of another leaves idle.
 #pragma once
 
 #include "device/gemm/mma_multiplier.cuh"
@@ -27,6 +28,7 @@ namespace expertile::device {
 ///     Unit                 the weights' format trait
 ///     Weights, Tokens      load a tile's stages, with `kThreads` threads each
 ///     Ending               takes a multiplier thread's finished sums
+///     kHandsOver           whether it has `announce(params, tile)`, and Params a `handover`
 ///     blocks_in(work, stage), kWholeStages, kMayHaveNoStages, kLoaderRegisters
 template <class Problem>
 class Gemm {
@@ -83,34 +85,57 @@ class Gemm {
                                       int thread) {
     typename Problem::Scheduler scheduler(params);
     StageCursor at;
+    QueueCursor announced;
     for (QueueCursor queued;; pipe.give_back(queued)) {
       if (Pipe::kWeightWarps == 1 || picks_tiles) pipe.post(scheduler, queued);
       const Tile& tile = pipe.take(queued);
-      if (tile.work.rows == 0) return;
-      load_tile<typename Problem::Weights>(params, pipe, pipe.weights, tile, thread, at);
+      // It takes a trip to L2, for which this warp has time when it has filled the ring.
+      const auto announce_previous = [&] {
+        if constexpr (Problem::kHandsOver) {
+          if (!params.handover.announces() || announced == queued) return;
+          pipe.queue.wait_until_used(announced);
+          Problem::announce(params, pipe.tiles[announced.slot()]);
+          announced.advance();
+        }
+      };
+      if (tile.work.rows == 0) {
+        if (elect_one_lane()) announce_previous();
+        return;
+      }
+      load_tile<typename Problem::Weights>(params, pipe, pipe.weights, tile, thread, at,
+                                           announce_previous);
     }
   }
 
   __device__ static void load_tokens(const Params& params, Pipe& pipe, int thread) {
-    // In this order, so that the next kernel may read at once what the previous one wrote.
-    wait_for_previous_kernel();
+    bool starts_early = false;
+    if constexpr (Problem::kHandsOver) starts_early = params.handover.awaits();
+    // In this order, so that the next kernel may read at once what the previous one wrote, or after
+    // an early start, what the one before that wrote.
+    if (!starts_early) wait_for_previous_kernel();
     release_next_kernel();
     StageCursor at;
     for (QueueCursor queued;; pipe.give_back(queued)) {
       const Tile& tile = pipe.take(queued);
-      if (tile.work.rows == 0) return;
-      load_tile<typename Problem::Tokens>(params, pipe, pipe.tokens, tile, thread, at);
+      if (tile.work.rows == 0) break;
+      load_tile<typename Problem::Tokens>(params, pipe, pipe.tokens, tile, thread, at, [] {});
     }
+    // Whoever waits for us counts on the previous kernel having ended too.
+    if (starts_early) wait_for_previous_kernel();
   }
 
-  template <class Source, class Buffers>
+  /// Calls `meanwhile` once, when the ring holds only this tile's stages or just the last is left.
+  template <class Source, class Buffers, class Meanwhile>
   __device__ static void load_tile(const Params& params, Pipe& pipe, Buffers& buffers,
-                                   const Tile& tile, int thread, StageCursor& at) {
+                                   const Tile& tile, int thread, StageCursor& at,
+                                   Meanwhile meanwhile) {
     if (Source::kThreads > 1 || elect_one_lane()) {
       const TileWork work = tile.work;
+      const int pause = min(work.first_stage + Pipe::kSlots, work.end_stage - 1);
       Source source(params, tile, thread);
 #pragma unroll 1
       for (int stage = work.first_stage; stage < work.end_stage; ++stage, at.advance()) {
+        if (stage == pause) meanwhile();
         pipe.stages.wait_until_drained(at);
         source.load(buffers[at.slot()][0][0], Problem::blocks_in(work, stage),
                     pipe.stages.filled[at.slot()]);
@@ -134,7 +159,7 @@ class Gemm {
       Sums<kConfig> sums;
       pin(sums.values);
       if (!Problem::kMayHaveNoStages || work.first_stage < work.end_stage) {
-        multiply_tile<kConfig.token_step>(pipe, work, sums, warpgroup, at);
+        multiply_tile<kConfig.wider(0)>(pipe, work, sums, warpgroup, at);
       }
       pin(sums.values);
       ending.finish(sums);
@@ -148,7 +173,7 @@ class Gemm {
                                                        StageCursor& at) {
     if constexpr (kWidth < kConfig.tokens) {
       if (work.rows > kWidth) {
-        multiply_tile<kWidth + kConfig.token_step>(pipe, work, sums, warpgroup, at);
+        multiply_tile<kConfig.wider(kWidth)>(pipe, work, sums, warpgroup, at);
         return;
       }
     }

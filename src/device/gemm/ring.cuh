@@ -31,6 +31,8 @@ struct Ring {
       }
     }
 
+    bool operator==(const Cursor&) const = default;
+
    private:
     static constexpr bool kBinary = (kSlots & (kSlots - 1)) == 0;
 
@@ -39,8 +41,10 @@ struct Ring {
   };
 
   __device__ void wait_until_filled(Cursor at) { filled[at.slot()].wait(at.lap_parity()); }
-  /// Passes at once on the first lap.
+  /// Of the previous lap's content, and so passes at once on the first.
   __device__ void wait_until_drained(Cursor at) { drained[at.slot()].wait(at.lap_parity() ^ 1); }
+  /// Of this lap's.
+  __device__ void wait_until_used(Cursor at) { drained[at.slot()].wait(at.lap_parity()); }
 };
 
 }  // namespace expertile::device

@@ -29,6 +29,7 @@ template <TileConfig kTileConfig, class Format, template <TileConfig, class> cla
 struct Products {
   static constexpr TileConfig kConfig = kTileConfig;
   static constexpr bool kMayHaveNoStages = true;
+  static constexpr bool kHandsOver = false;
   /// Every source gives zeros up to the end of a stage that is no longer than the packer's padding.
   static constexpr bool kWholeStages = kConfig.stage_blocks <= kPaddedBlocks;
 

@@ -28,7 +28,7 @@ class SavedSums {
   }
 
   __device__ __forceinline__ void add_to(Sums<kConfig>& sums, int tokens) const {
-    wait_for_flag(flag_);
+    wait_for_count(flag_, 1);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       float* const four = &sums.values[i % kUnits][i / kUnits * 4];

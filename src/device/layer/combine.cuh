@@ -16,26 +16,33 @@ struct Combine {
   static constexpr int kBlocksPerSm = 8;
 
   __device__ static void run(const Params& params) {
-    constexpr int kWarpsPerToken = ceil_div(kHidden, Params::kChannelsPerWarp);
+    const ExpertResults& results = params.results;
+    const int warps_per_token = results.columns.tiles(Params::kChannelsPerWarp);
     const int lane = threadIdx.x % 32;
-    const int warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
-    const int token = warp / kWarpsPerToken;
-    const int channel = warp % kWarpsPerToken * Params::kChannelsPerWarp + lane * kLaneChannels;
+    const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+    const int token = warp / warps_per_token;
+    const int column = warp % warps_per_token * Params::kChannelsPerWarp + lane * kLaneChannels;
+    const int channel = results.columns.first + column;
     release_next_kernel();
     if (token >= params.tokens) return;
 
-    // The GEMM ahead of us let us start only when all before it had ended.
+    // The GEMMs ahead of us let us start only when all before them had ended.
     const int top_k = params.ids.top_k;
     const Choice mine = lane < top_k ? choice(params, token * top_k + lane) : Choice{-1, 0.0F};
-    const ExpertResults& results = params.results;
     const float shared_weight =
         results.shared_weights == nullptr ? 1.0F : results.shared_weights[token];
     wait_for_previous_kernel();
 
     const bool inside = channel < kHidden;
+    const auto load = [&](const void* rows, int row) {
+      // Read once, so L2 should drop it before the rows that are still to come.
+      const T* const from =
+          static_cast<const T*>(rows) + column + int64_t{row} * results.columns.padded();
+      return bit_cast<Chunk>(__ldcs(reinterpret_cast<const uint4*>(from)));
+    };
     const auto shared_part = [&](int part) {
       const bool wanted = inside && part < results.shared_parts;
-      return wanted ? load(results.shared, part * params.tokens + token, channel) : Chunk{};
+      return wanted ? load(results.shared, part * params.tokens + token) : Chunk{};
     };
     const Chunk first_shared = shared_part(0);
     float sums[kLaneChannels] = {};
@@ -44,7 +51,7 @@ struct Combine {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int row = __shfl_sync(~0U, mine.row, first + i);
-        chunks[i] = inside && row >= 0 ? load(results.routed, row, channel) : Chunk{};
+        chunks[i] = inside && row >= 0 ? load(results.routed, row) : Chunk{};
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -72,13 +79,6 @@ struct Combine {
     if (params.ids[slot] < 0) return {-1, 0.0F};
     const int row = params.results.slot_rows == nullptr ? slot : params.results.slot_rows[slot];
     return {row, params.weights[slot]};
-  }
-
-  __device__ static Chunk load(const void* rows, int row, int channel) {
-    constexpr int64_t kStride = round_up(kHidden, kBandRows);
-    // Read once, so L2 should drop it before the rows that are still to come.
-    const T* const from = static_cast<const T*>(rows) + row * kStride + channel;
-    return bit_cast<Chunk>(__ldcs(reinterpret_cast<const uint4*>(from)));
   }
 
   __device__ static void add(float (&sums)[kLaneChannels], float weight, const Chunk& chunk) {

@@ -10,23 +10,23 @@
 
 namespace expertile::device {
 
-/// A row-major matrix, as wide as the weights' rows with their padding.
-template <class Out, int kN>
+/// A row-major matrix of the GEMM's columns, with their padding.
+template <class Out>
 class StoreRows {
  public:
   __device__ StoreRows(const GemmParams& params, const ExpertTile& tile, int weight_row)
-      : out_(static_cast<Out*>(params.out) + (int64_t{tile.first_row} + first_token()) * kStride +
-             weight_row) {}
+      : stride_(params.columns.padded() * sizeof(Out)),
+        out_(static_cast<uint8_t*>(params.out) + int64_t{tile.first_row + first_token()} * stride_ +
+             (weight_row - params.columns.first) * sizeof(Out)) {}
 
   template <int kCount>
   __device__ void store(int token, bool present, const float (&sums)[kCount]) const {
-    store_narrowed(present, out_ + token * kStride, sums);
+    store_narrowed(present, reinterpret_cast<Out*>(out_ + int64_t{token} * stride_), sums);
   }
 
  private:
-  static constexpr int kStride = round_up(kN, kBandRows);
-
-  Out* out_;
+  int stride_;
+  uint8_t* out_;
 };
 
 /// A thread's channels of a projection with `kN` rows. `Activation` is a formula of the tile

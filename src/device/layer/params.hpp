@@ -18,7 +18,8 @@ struct SortParams {
   int* row_tokens;  ///< [slots]
   Span* spans;
   int* listed_spans;
-  int* claimed_tiles;  ///< [2]: zeroed, for the two GEMMs.
+  int* counters;  ///< Zeroed, for the GEMMs.
+  int counter_count;
 };
 
 /// The weights that a caller gave, one for each slot.
@@ -50,6 +51,7 @@ struct WeighRowsParams {
 
 /// Rows as `StoreRows` leaves them.
 struct ExpertResults {
+  Columns columns;
   const void* routed = nullptr;
   const int* slot_rows = nullptr;  ///< Null if slot i is in row i.
   const void* shared = nullptr;    ///< [shared_parts][tokens]

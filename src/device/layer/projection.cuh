@@ -16,6 +16,7 @@ struct Projection {
   static constexpr TileConfig kConfig = kTileConfig;
   static constexpr int kLoaderRegisters = 72;
   static constexpr bool kMayHaveNoStages = false;
+  static constexpr bool kHandsOver = kConfig.on_hopper();
   static constexpr int kUnits = unit_count(kN);
   static constexpr int kKBlocks = ceil_div(kK, Format::kDepth);
   static constexpr bool kWholeTiles = kUnits % kConfig.units() == 0;
@@ -23,10 +24,15 @@ struct Projection {
 
   using Params = GemmParams;
   using Tile = ExpertTile;
-  using Scheduler = ExpertScheduler<kConfig, kUnits, ceil_div(kKBlocks, kConfig.stage_blocks)>;
+  using Scheduler = ExpertScheduler<kConfig, ceil_div(kKBlocks, kConfig.stage_blocks)>;
   using Unit = Format;
   /// Sources count elements of 16 bits, and fp8 rows are padded to whole blocks.
   using Tokens = TokenSource<kConfig, Unit::kDepth == kBlockK ? kK : kKBlocks * kBlockK>;
+
+  /// Counts a finished tile towards its span, if a later GEMM waits for that.
+  __device__ static void announce(const Params& params, const Tile& tile) {
+    count_up(params.handover.finished_tiles + tile.span);
+  }
 
   /// Only a matrix's last stage can be short.
   __device__ static int blocks_in(const TileWork& /*work*/, int stage) {

@@ -1,6 +1,7 @@
 // The arguments of a layer's GEMMs. The host includes this too.
 #pragma once
 
+#include "device/gemm/layout.hpp"
 #include "device/gemm/spans.hpp"
 #include "device/layer/ids.hpp"
 
@@ -62,8 +63,32 @@ struct WeightBank {
   }
 };
 
+/// Some columns of a GEMM's output, which are rows of its weights.
+struct Columns {
+  /// Of where they may start: no tile is wider.
+  static constexpr int kAlignment = 256;
+
+  int first = 0;
+  int count = 0;
+
+  EXPERTILE_SHARED constexpr int tiles(int width) const { return ceil_div(padded(), width); }
+  /// The elements from one row of them to the next.
+  EXPERTILE_SHARED constexpr int padded() const { return round_up(count, kBandRows); }
+};
+
+/// Lets a GEMM start on a span as soon as the GEMM ahead of it has finished that span.
+struct Handover {
+  int* finished_tiles = nullptr;  ///< For each span; starts at zero. Null if there is no handover.
+  int awaited_tiles = 0;          ///< In a span; zero for the GEMM that is ahead.
+
+  EXPERTILE_SHARED bool announces() const { return finished_tiles != nullptr && !awaits(); }
+  EXPERTILE_SHARED bool awaits() const { return awaited_tiles > 0; }
+};
+
 struct GemmParams {
   Schedule schedule;
+  Columns columns;
+  Handover handover{};
   WeightBank banks[2];
   const void* tokens;
   void* out;

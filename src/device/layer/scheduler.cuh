@@ -12,6 +12,7 @@ namespace expertile::device {
 /// One span of tokens times some units of one expert, over a stretch of K.
 struct ExpertTile {
   TileWork work;
+  int span;
   int bank;
   int expert;
   int first_unit;
@@ -19,15 +20,18 @@ struct ExpertTile {
   int first_token;  ///< Of consecutive tokens, or -1 if the schedule's `row_tokens` lists them.
 };
 
-/// For a matrix of `kUnits` units by `kStages` stages.
-template <TileConfig kConfig, int kUnits, int kStages>
+/// For a matrix whose K takes `kStages` stages.
+template <TileConfig kConfig, int kStages>
 class ExpertScheduler {
  public:
   __device__ explicit ExpertScheduler(const GemmParams& params)
       : routed_(params.schedule.routed),
         common_(params.schedule.common),
+        pending_(params.schedule.pending),
+        first_unit_(params.columns.first / kUnitRows),
+        tiles_per_span_(params.columns.tiles(kConfig.rows())),
         common_spans_(common_.spans(kConfig.tokens)) {
-    if (params.schedule.pending) wait_for_previous_kernel();
+    if (sorted() && pending_) wait_for_previous_kernel();
     spans_ = common_spans_ + (sorted() ? *routed_.listed_spans : routed_.slots);
   }
 
@@ -37,17 +41,16 @@ class ExpertScheduler {
   }
 
  private:
-  static constexpr int kTilesPerSpan = ceil_div(kUnits, kConfig.units());
-
   __device__ ExpertTile next() {
     while (true) {
       // Sorted spans differ in size, and come with a counter.
       const int index = counter_.next(routed_.claimed_tiles);
-      if (index >= spans_ * kTilesPerSpan) return {};
-      const auto [span, stretch] = place_of_tile(index, spans_, kTilesPerSpan);
+      if (index >= spans_ * tiles_per_span_) return {};
+      const auto [span, stretch] = place_of_tile(index, spans_, tiles_per_span_);
       ExpertTile tile =
           span < common_spans_ ? common_span(span) : routed_span(span - common_spans_);
-      tile.first_unit = stretch * kConfig.units();
+      tile.span = span;
+      tile.first_unit = first_unit_ + stretch * kConfig.units();
       if (tile.expert >= 0) return tile;
     }
   }
@@ -55,6 +58,8 @@ class ExpertScheduler {
   __device__ bool sorted() const { return routed_.spans != nullptr; }
 
   __device__ ExpertTile routed_span(int index) const {
+    // No sooner, so that the shared expert's weights are on their way while tokens are routed.
+    if (pending_) wait_for_previous_kernel();
     const Span span = sorted() ? routed_.spans[index] : Span{routed_.ids[index], index, 1};
     return {.work = {.rows = span.rows, .end_stage = kStages},
             .bank = Schedule::kRoutedBank,
@@ -81,6 +86,9 @@ class ExpertScheduler {
 
   const Schedule::Routed& routed_;
   const Schedule::Common& common_;
+  bool pending_;
+  int first_unit_;
+  int tiles_per_span_;
   int common_spans_;
   int spans_;
   TileCounter counter_;

@@ -92,7 +92,7 @@ struct Sort {
       start = end;
     }
     if (expert == kThreads - 1) *params.listed_spans = first_span + spans;
-    if (expert < 2) params.claimed_tiles[expert] = 0;
+    for (int i = expert; i < params.counter_count; i += kThreads) params.counters[i] = 0;
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "device/gemm/transfer.cuh"
 #include "device/layer/scheduler.cuh"
+#include "device/ptx/flag.cuh"
 #include "device/ptx/pin.cuh"
 
 namespace expertile::device {
@@ -108,7 +109,13 @@ class TiledTokens {
               tile.work.first_stage * kConfig.stage_blocks * block_stride_ +
               int64_t{tile.first_row} * kTokenBlockBytes),
         bytes_(tile.work.rows * kTokenBlockBytes),
-        thread_(thread) {}
+        thread_(thread) {
+    if constexpr (kConfig.on_hopper()) {
+      if (!params.handover.awaits()) return;
+      wait_for_count(params.handover.finished_tiles + tile.span, params.handover.awaited_tiles);
+      fence_async_proxy_global();
+    }
+  }
 
   __device__ void load(uint8_t* stage, int blocks, Barrier& filled) {
     const Copier copier(filled, blocks * bytes_, thread_);

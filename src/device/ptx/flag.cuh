@@ -1,4 +1,4 @@
-// A flag in global memory, by which one block hands its writes to another.
+// Flags and counters in global memory, by which one block hands its writes to another.
 #pragma once
 
 namespace expertile::device {
@@ -11,15 +11,17 @@ __device__ __forceinline__ void raise_flag_as_warp(int* flag) {
   }
 }
 
-__device__ __forceinline__ bool is_raised(const int* flag) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-  return value != 0;
+/// Publishes what this thread has written, and what a barrier has shown it of others' writes.
+__device__ __forceinline__ void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-__device__ __forceinline__ void wait_for_flag(const int* flag) {
-  while (!is_raised(flag)) {
-  }
+/// A raised flag counts one.
+__device__ __forceinline__ void wait_for_count(const int* counter, int count) {
+  int value;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  } while (value < count);
 }
 
 }  // namespace expertile::device
