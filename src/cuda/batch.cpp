@@ -103,29 +103,27 @@ class Experts::Projections {
     const TilePair& tiles = experts.tiles_[plan.tiles];
     const auto tokens = static_cast<int>(call.tokens);
     const device::ExpertIds ids = ids_of(call, spec.experts);
-    const Schedule schedule{
-        .routed = plan.sorts ? sorted.sort(experts.sort_, ids, tiles.gate_up, stream)
-                             : Schedule::Routed{tokens * call.top_k, ids},
-        .common = {tokens, parts},
-        .pending = call.top_k > 0};
+    const Schedule schedule{.routed = plan.sorts
+                                          ? sorted.sort(experts.sort_, ids, tiles.gate_up, stream)
+                                          : Schedule::Routed{tokens * call.top_k, ids},
+                            .common = {tokens, parts},
+                            .pending = call.top_k > 0};
     if (plan.sorts) slot_rows_ = sorted.slot_rows();
-    bool hands_over =
+    const bool hands_over =
         plan.sorts && !spec.fp8 && tiles.gate_up.on_hopper() && tiles.down.on_hopper();
-    if (getenv("XNOHAND")) hands_over = false;//X
     const device::WeightBank none;
 
     const Kernels& kernels = experts.kernels_for(call.dtype);
-    params_ = {
-        .schedule = schedule,
-        .columns = {.count = gate_up_shape(spec).rows},
-        .handover = {hands_over ? sorted.finished_tiles() : nullptr},
-        .banks = {experts.gate_up_.bank(),
-                  parts > 0 ? common->gate_up_.bank_cut_by_rows(parts) : none},
-        .tokens = call.x,
-        .out = rows.activations,
-        .weights_read_once = schedule.rows() <= spec.experts * tiles.down.tokens,
-        .row_scales = rows.token_scales,
-        .biases = static_cast<const float*>(experts.gate_up_biases_.get())};
+    params_ = {.schedule = schedule,
+               .columns = {.count = gate_up_shape(spec).rows},
+               .handover = {hands_over ? sorted.finished_tiles() : nullptr},
+               .banks = {experts.gate_up_.bank(),
+                         parts > 0 ? common->gate_up_.bank_cut_by_rows(parts) : none},
+               .tokens = call.x,
+               .out = rows.activations,
+               .weights_read_once = schedule.rows() <= spec.experts * tiles.down.tokens,
+               .row_scales = rows.token_scales,
+               .biases = static_cast<const float*>(experts.gate_up_biases_.get())};
     if (rows.fp8_tokens) {
       rows.fp8_tokens->fill_with_tokens(kernels.quantize_tokens, call.x, schedule, slot_rows_,
                                         stream);

@@ -126,9 +126,9 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
     const int most_rows = tiles.down.tokens;
     double time = plan.sorts ? kSortNanoseconds : 0;
     for (const auto& [likelihood, hot, others] : habits) {
-      const Spans spans =
-          Spans{common, common * std::ceil(tokens / most_rows), common * tokens} +
-          (plan.sorts ? hot.spans(most_rows) + others.spans(most_rows) : Spans{slots, slots, slots});
+      const Spans spans = Spans{common, common * std::ceil(tokens / most_rows), common * tokens} +
+                          (plan.sorts ? hot.spans(most_rows) + others.spans(most_rows)
+                                      : Spans{slots, slots, slots});
       time += likelihood * (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, gpu) +
                             gemm_nanoseconds(tiles.down, load.down, spans, gpu));
     }

@@ -14,7 +14,8 @@
 namespace expertile::cuda {
 
 /// What a layer's router product leaves: logit (t, e) is the sum, in order, of `parts` floats
-/// `data[part * part_stride + t * row_stride + e]`. Rows are aligned to 16 bytes.
+/// `data[part * part_stride + t * row_stride + e]`. Rows are aligned to 16 bytes, and there
+/// are at most `kMostLogitParts`.
 struct LogitParts {
   const float* data = nullptr;
   int parts = 1;

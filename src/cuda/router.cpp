@@ -5,6 +5,7 @@
 
 #include "cuda/gemm/tiles.hpp"
 #include "cuda/split_terms.hpp"
+#include "device/route/params.hpp"
 
 namespace expertile::cuda {
 namespace {
@@ -14,8 +15,9 @@ constexpr std::array kTokenTypes{DType::kBFloat16, DType::kFloat16};
 /// A router has few rows, so its tiles are narrow, and K is split to fill the GPU.
 constexpr std::array<device::TileConfig, 2> kTiles{
     {{8, 8, 1, 1, 2, 2, 1, 1}, {64, 32, 2, 1, 2, 1, 1, 2}}};
-/// The most parts, of K and of the weight, that the choice of experts sums.
-constexpr int kMostParts = 32;
+/// A logit's parts whatever the batch, if that is asked for: enough for a lone token's latency.
+constexpr int kInvariantParts = 4;
+static_assert(kInvariantParts >= kMostTerms && kTiles[0].stage_blocks == kTiles[1].stage_blocks);
 
 GemmSpec logits_spec(int logits, int hidden, DType dtype, const device::TileConfig& config) {
   const auto encoding =
@@ -66,19 +68,20 @@ std::vector<Router::Product> Router::build_products(const ops::RouterSpec& spec,
 }
 
 int Router::k_parts(const Gemm& gemm, int terms, std::int64_t tokens) const {
-  if (batch_invariant_) return 1;  // Where K is cut shows in the last bits of a logit.
   const GemmSpec& spec = gemm.spec();
   const std::int64_t tiles = ceil_div(tokens, spec.config.tokens) * spec.tiles_per_span() * terms;
   const int stages = ceil_div(spec.weights.k_blocks(), spec.config.stage_blocks);
-  return static_cast<int>(std::clamp<std::int64_t>(gpu_.facts().multiprocessors / tiles, 1,
-                                                   std::min(stages, kMostParts / terms)));
+  // Where K is cut shows in the last bits of a logit.
+  if (batch_invariant_) return std::min(stages, kInvariantParts / terms);
+  return static_cast<int>(std::clamp<std::int64_t>(
+      gpu_.facts().multiprocessors / tiles, 1, std::min(stages, device::kMostLogitParts / terms)));
 }
 
 float* Router::take_logits(Arena& arena, std::int64_t tokens) const {
   // K is split only while there are fewer tiles than multiprocessors.
   const std::int64_t split_rows = std::int64_t{gpu_.facts().multiprocessors} * kTiles.back().tokens;
   const std::int64_t rows =
-      std::max(tokens * kMostTerms, std::min(tokens * kMostParts, split_rows));
+      std::max(tokens * kInvariantParts, std::min(tokens * device::kMostLogitParts, split_rows));
   return arena.take<float>(rows * round_up(logits_, device::kBandRows));
 }
 
@@ -100,7 +103,7 @@ void Router::run(const ops::RouterCall& call, Arena arena, Stream stream) const 
                                           .k_parts = k_parts(gemm, product.terms, call.tokens)};
     logits.parts = common.experts * common.k_parts;
     gemm({.schedule = {.common = common},
-          .columns = {.count = experts_},
+          .columns = {.count = logits_},
           .banks = {{}, product.weights.bank()},
           .tokens = call.x,
           .out = sums,

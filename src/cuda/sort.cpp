@@ -13,8 +13,11 @@ constexpr int kNarrowestSpan = 8;
 
 jit::KernelSource sort_source() { return {"sort", "device/layer/sort.cuh", "Sort"}; }
 
-SortedSlots::SortedSlots(Arena& arena, std::int64_t slots, int experts, device::Schedule::Common common)
-    : slots_(static_cast<int>(slots)), experts_(experts), common_(common),
+SortedSlots::SortedSlots(Arena& arena, std::int64_t slots, int experts,
+                         device::Schedule::Common common)
+    : slots_(static_cast<int>(slots)),
+      experts_(experts),
+      common_(common),
       slot_rows_(arena.take<int>(slots)),
       row_tokens_(arena.take<int>(slots)),
       spans_(arena.take<device::Span>(most_spans(slots, experts, kNarrowestSpan))),
@@ -41,7 +44,8 @@ device::Schedule::Routed SortedSlots::sort(const jit::Kernel& kernel, const devi
                             .row_tokens = row_tokens_,
                             .spans = spans_,
                             .listed_spans = listed_spans_,
-.counters = counters_, .counter_count = counter_count(config.tokens)},
+                            .counters = counters_,
+                            .counter_count = counter_count(config.tokens)},
          stream);
   return {.slots = slots_,
           .ids = ids,

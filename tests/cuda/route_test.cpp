@@ -80,7 +80,7 @@ Tensor sum_in_order(const Tensor& parts) {
 }
 
 TEST_F(GpuTest, SelectorSumsPartsAndKeepsStatisticsOverBatches) {
-  for (const auto& [part_count, tokens] : {std::pair{35, 2}, {4, 700}, {1, 2200}}) {
+  for (const auto& [part_count, tokens] : {std::pair{32, 2}, {9, 40}, {8, 700}, {1, 2200}}) {
     const Tensor parts =
         normal(DType::kFloat32, {part_count, tokens, SelectorRun::kExperts}, 2, 0.3);
     const SelectorRun run(tokens);

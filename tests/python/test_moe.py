@@ -147,3 +147,20 @@ def test_attributes():
     assert repr(layer) == (
         f"MoE(routing={DEEPSEEK_ROUTING}, experts={layer.experts}, shared={layer.shared})"
     )
+
+
+@pytest.mark.parametrize("shared_encoding", [None, "nvfp4", torch.bfloat16], ids=str)
+def test_a_batch_too_wide_for_the_workspace_gives_the_bits_of_its_slices(cuda, shared_encoding):
+    """Its results are made in passes over their columns, of which the last is ragged."""
+    hidden, tokens = 4112, 13_000
+
+    def experts(count, encoding):
+        return et.Experts(
+            *samples.projections(count, cuda, encoding, hidden, 64), batch_invariant=True
+        )
+
+    router_weight = samples.normal(32, hidden, device=cuda, deviation=0.02)
+    shared = experts(1, shared_encoding) if shared_encoding else None
+    layer = et.MoE(router_weight, et.Routing(top_k=16), experts(32, "nvfp4"), shared)
+    x = samples.normal(tokens, hidden, device=cuda)
+    assert torch.equal(layer(x), torch.cat([layer(part) for part in x.split(1000)]))

@@ -6,6 +6,8 @@
 namespace expertile::device {
 
 inline constexpr int kRouteThreads = 256;
+/// The most parts of a logit, of K and of the router's weight, that the kernel sums.
+inline constexpr int kMostLogitParts = 32;
 
 /// What a routing kernel is compiled for. A team of lanes serves each token.
 struct RouteShape {

@@ -7,6 +7,7 @@
 #include "device/route/params.hpp"
 #include "device/route/row.cuh"
 #include "device/topk/bitonic.cuh"
+#include "device/vector.cuh"
 #include "numeric/score.hpp"
 
 namespace expertile::device {
@@ -65,7 +66,11 @@ struct Route {
     if (params.parts == 1) {
       stage_logits(shared, params, first_token, tokens);
     } else if constexpr (kIsSame<Logit, float>) {
-      stage_sums(shared, params, first_token, tokens);
+      if (params.parts <= kMostLogitParts / 4) {
+        stage_sums<4>(shared, params, first_token, tokens);
+      } else {
+        stage_sums<1>(shared, params, first_token, tokens);
+      }
     }
     __syncthreads();
 
@@ -128,25 +133,29 @@ struct Route {
     for_each_expert([&](int i, int expert) { shared.logits[team][expert] = to_float(loaded[i]); });
   }
 
-  /// A thread sums one logit at a time, with the loads of its parts in flight together.
+  /// A thread sums `kCount` neighbouring logits at a time, with the loads of all their parts in
+  /// flight together. The rows of parts are aligned and padded.
+  template <int kCount>
   static __device__ __forceinline__ void stage_sums(Shared& shared, const Params& params,
                                                     int64_t first_token, int tokens) {
-    constexpr int kInFlight = 32;
+    using Some = Vector<float, kCount>;
+    constexpr int kPerRow = ceil_div(kExperts, kCount);
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < tokens * kExperts; i += kThreads) {
-      const Logit* part = address_of(params, first_token + i / kExperts, i % kExperts);
-      float sum = 0.0F;
-#pragma unroll 1
-      for (int left = params.parts; left > 0; left -= kInFlight) {
-        float loaded[kInFlight];
+    for (unsigned i = threadIdx.x; i < tokens * kPerRow; i += kThreads) {
+      const int first = i % kPerRow * kCount;
+      const Logit* part = address_of(params, first_token + i / kPerRow, first);
+      Some loaded[kMostLogitParts / kCount];
 #pragma unroll
-        for (int p = 0; p < kInFlight; ++p, part += params.part_stride) {
-          loaded[p] = p < left ? *part : 0.0F;
-        }
-#pragma unroll
-        for (const float value : loaded) sum += value;
+      for (int p = 0; p < kMostLogitParts / kCount; ++p, part += params.part_stride) {
+        loaded[p] = p < params.parts ? *reinterpret_cast<const Some*>(part) : Some{};
       }
-      shared.logits[i / kExperts][i % kExperts] = sum;
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        float sum = 0.0F;
+#pragma unroll
+        for (const Some& some : loaded) sum += some.values[j];
+        if (first + j < kExperts) shared.logits[i / kPerRow][first + j] = sum;
+      }
     }
   }
 
