@@ -109,14 +109,12 @@ class Experts::Projections {
                             .common = {tokens, parts},
                             .pending = call.top_k > 0};
     if (plan.sorts) slot_rows_ = sorted.slot_rows();
-    const bool hands_over =
-        plan.sorts && !spec.fp8 && tiles.gate_up.on_hopper() && tiles.down.on_hopper();
     const device::WeightBank none;
 
     const Kernels& kernels = experts.kernels_for(call.dtype);
     params_ = {.schedule = schedule,
                .columns = {.count = gate_up_shape(spec).rows},
-               .handover = {hands_over ? sorted.finished_tiles() : nullptr},
+               .handover = {plan.hands_over ? sorted.finished_tiles() : nullptr},
                .banks = {experts.gate_up_.bank(),
                          parts > 0 ? common->gate_up_.bank_cut_by_rows(parts) : none},
                .tokens = call.x,
@@ -136,7 +134,8 @@ class Experts::Projections {
 
     down_ = &kernels.down[plan.tiles];
     params_.schedule.pending = false;
-    if (hands_over) params_.handover.awaited_tiles = params_.columns.tiles(tiles.gate_up.rows());
+    if (plan.hands_over)
+      params_.handover.awaited_tiles = params_.columns.tiles(tiles.gate_up.rows());
     params_.banks[Schedule::kRoutedBank] = experts.down_.bank();
     if (parts > 0) params_.banks[Schedule::kCommonBank] = common->down_.bank_cut_by_k(parts);
     params_.tokens = rows.activations;

@@ -27,7 +27,12 @@ constexpr Tiles kFp8Tiles{{{8, 8, 1, 1, 4, 2, 1, 1},
                            {96, 16, 2, 2, 1, 1, 1, 3},
                            {144, 8, 2, 2, 1, 1, 1, 3}}};
 
+// Nanoseconds on an H100, fitted to what tools/tile_sweep measures.
 constexpr double kSortNanoseconds = 2500;
+constexpr double kClaimNanoseconds = 1400;  ///< The least from one of a block's tiles to the next.
+constexpr double kEpilogueNanoseconds = 6;  ///< For each unit and token of a tile.
+constexpr double kStartNanoseconds = 14;    ///< For each token that a tile may have: cold code.
+constexpr int kMostUsefulStages = 6;
 
 /// Some experts' share of a batch, on average.
 struct Spans {
@@ -75,7 +80,7 @@ struct Habit {
 
 /// Evenly, or such that one expert in twenty gets ten times the mean load and half get none.
 std::array<Habit, 2> habits_of(const Load& load) {
-  constexpr double kSkewed = 0.3;
+  constexpr double kSkewed = 0.1;
   const auto tokens = static_cast<double>(load.tokens);
   const double experts = load.experts;
   const double choices = load.top_k;
@@ -87,15 +92,32 @@ std::array<Habit, 2> habits_of(const Load& load) {
             {std::max(experts / 2 - hot, choices), choices - hot_choices, tokens}}}};
 }
 
+/// The tokens that a tile computes, on average, for spans of about `rows`.
+double mean_width(const TileConfig& config, double rows) {
+  const int below = static_cast<int>(rows);
+  return std::min<double>(rows + (config.wider(below) - below) / 2.0, config.tokens);
+}
+
+/// `hands_over` if the next kernel fills the SMs that this one's last wave leaves idle.
 double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, const Spans& spans,
-                        const jit::GpuFacts& gpu) {
+                        bool sorted, bool hands_over, const jit::GpuFacts& gpu) {
   const double tiles = spans.count * ceil_div(shape.units(), config.units());
-  const double tile =
-      shape.k_blocks() *
-      block_nanoseconds(config, shape.format, spans.rows / spans.count + config.token_step / 2.0);
-  return kernel_nanoseconds(config, shape.format, tiles,
-                            std::ceil(tiles / gpu.multiprocessors) * tile,
-                            spans.experts * static_cast<double>(shape.bytes()), gpu);
+  const double width = mean_width(config, spans.rows / spans.count);
+  const double tile = std::max(shape.k_blocks() * block_nanoseconds(config, shape.format, width) +
+                                   kEpilogueNanoseconds * config.units() * width,
+                               sorted ? kClaimNanoseconds / config.blocks_per_sm : 0);
+  const double sms = gpu.multiprocessors;
+  const int stages = config.stages(unit_bytes(shape.format)) * config.blocks_per_sm;
+  const double steady =
+      kernel_nanoseconds(tiles / sms * tile, spans.experts * static_cast<double>(shape.bytes()),
+                         std::min(stages, kMostUsefulStages), gpu);
+
+  const double resident = sms * config.blocks_per_sm;
+  const double last_tiles = tiles - (std::ceil(tiles / resident) - 1) * resident;
+  const double last_wave = tile * std::max(std::ceil(last_tiles / sms),
+                                           config.warpgroups == 1 ? kLoneWarpgroupSlowdown : 1);
+  const double idle = std::max(0.0, last_wave - steady * last_tiles / tiles);
+  return kStartNanoseconds * config.tokens + steady + (hands_over && tiles > resident ? 0 : idle);
 }
 
 }  // namespace
@@ -121,7 +143,10 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
 
   Plan best{};
   double least = std::numeric_limits<double>::infinity();
-  const auto consider = [&](Plan plan) {
+  const auto consider = [&](std::size_t index, bool sorts) {
+    // The sort zeroes the counters, and fp8 has another kernel between the two.
+    const Plan plan{index, sorts,
+                    sorts && gpu.compute_capability >= 90 && !load.down.format.to_fp8};
     const TilePair& tiles = candidates[plan.tiles];
     const int most_rows = tiles.down.tokens;
     double time = plan.sorts ? kSortNanoseconds : 0;
@@ -129,8 +154,9 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
       const Spans spans = Spans{common, common * std::ceil(tokens / most_rows), common * tokens} +
                           (plan.sorts ? hot.spans(most_rows) + others.spans(most_rows)
                                       : Spans{slots, slots, slots});
-      time += likelihood * (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, gpu) +
-                            gemm_nanoseconds(tiles.down, load.down, spans, gpu));
+      time += likelihood *
+              (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, sorts, plan.hands_over, gpu) +
+               gemm_nanoseconds(tiles.down, load.down, spans, sorts, false, gpu));
     }
     if (time < least) {
       least = time;
@@ -138,8 +164,8 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
     }
   };
   for (std::size_t i = 0; i < candidates.size(); ++i) {
-    if (i == 0 || load.top_k == 0) consider({i, false});
-    if (load.top_k > 0) consider({i, true});
+    if (i == 0 || load.top_k == 0) consider(i, false);
+    if (load.top_k > 0) consider(i, true);
   }
   return best;
 }

@@ -32,6 +32,7 @@ struct Load {
 struct Plan {
   std::size_t tiles;  ///< Which of the candidates.
   bool sorts;         ///< If not, each slot is a span of its own.
+  bool hands_over;    ///< Whether down starts on the spans that gate and up have finished.
 };
 
 /// The pairs that a layer compiles, from the narrowest to the widest.

@@ -29,9 +29,8 @@ struct FragmentCost {
 constexpr FragmentCost kWgmma{16, 0.16, 0.31};
 constexpr FragmentCost kMma{14, 0.45, 0.55};
 constexpr double kDecodePerFragment = 3;
-constexpr double kRescalePerToken = 0.14;        ///< Of INT4: a multiplication for every fourth.
-constexpr double kLoneWarpgroupSlowdown = 1.35;  ///< With no other to fill its stalls.
-constexpr double kThinTileSlowdown = 1.12;       ///< With one unit to a warpgroup, and one block.
+constexpr double kRescalePerToken = 0.14;   ///< Of INT4: a multiplication for every fourth.
+constexpr double kThinTileSlowdown = 1.12;  ///< With one unit to a warpgroup, and one block.
 constexpr double kAchievableBandwidth = 0.92;
 
 }  // namespace
@@ -94,16 +93,15 @@ double block_nanoseconds(const TileConfig& config, UnitFormat weights, double wi
       bytes / kSmBytesPerNanosecond);
 }
 
-double kernel_nanoseconds(const TileConfig& config, UnitFormat weights, double tiles,
-                          double busiest_sm, double bytes, const jit::GpuFacts& gpu) {
-  if (config.warpgroups == 1 && tiles <= gpu.multiprocessors) busiest_sm *= kLoneWarpgroupSlowdown;
+double kernel_nanoseconds(double busiest_sm, double bytes, int stages_in_flight,
+                          const jit::GpuFacts& gpu) {
   const double memory = 1e9 * bytes / (kAchievableBandwidth * gpu.bytes_per_second);
   // The longer of the two decides, and the other counts more the closer it comes and the fewer
   // bytes the pipeline has in flight.
   const double shorter = std::min(busiest_sm, memory);
   const double longer = std::max({busiest_sm, memory, 1.0});
   const double closeness = shorter / longer;
-  return longer + shorter * closeness * closeness * 0.4 / config.stages(unit_bytes(weights));
+  return longer + shorter * closeness * closeness * 0.4 / stages_in_flight;
 }
 
 }  // namespace expertile::cuda

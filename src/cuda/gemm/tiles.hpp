@@ -44,11 +44,13 @@ jit::Launch gemm_launch(const device::TileConfig& config, UnitFormat weights, st
 /// average.
 double block_nanoseconds(const device::TileConfig& config, UnitFormat weights, double width);
 
-/// The time of a kernel that reads `bytes` from memory, and whose `tiles` would take the busiest SM
+/// The time of a kernel that reads `bytes` from memory, and whose tiles would take the busiest SM
 /// `busiest_sm` nanoseconds if they were all in L2.
-double kernel_nanoseconds(const device::TileConfig& config, UnitFormat weights, double tiles,
-                          double busiest_sm, double bytes, const jit::GpuFacts& gpu);
+double kernel_nanoseconds(double busiest_sm, double bytes, int stages_in_flight,
+                          const jit::GpuFacts& gpu);
 
+/// Of a warpgroup that has an SM to itself, with no other to fill its stalls.
+inline constexpr double kLoneWarpgroupSlowdown = 1.35;
 /// What an SM can read from L2.
 inline constexpr double kSmBytesPerNanosecond = 60;
 

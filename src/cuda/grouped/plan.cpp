@@ -111,8 +111,10 @@ class Chooser {
     const double sms = gpu_.multiprocessors;
     const double resident = sms * tile.blocks_per_sm;
     const auto keep_if_best = [&](Dealing dealing, double blocks, double busiest_sm, double extra) {
+      if (tile.warpgroups == 1 && blocks <= sms) busiest_sm *= kLoneWarpgroupSlowdown;
       const double time =
-          kernel_nanoseconds(tile, call_.b, blocks, busiest_sm, work.bytes, gpu_) + extra;
+          kernel_nanoseconds(busiest_sm, work.bytes, tile.stages(unit_bytes(call_.b)), gpu_) +
+          extra;
       if (time >= least_) return;
       least_ = time;
       best_ = {tile, dealing, static_cast<int>(blocks), span_rows, work.most_spans == 1};

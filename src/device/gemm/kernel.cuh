@@ -86,20 +86,21 @@ class Gemm {
     typename Problem::Scheduler scheduler(params);
     StageCursor at;
     QueueCursor announced;
+    const bool leads = Problem::Weights::kThreads == 1 ? elect_one_lane() : thread == 0;
     for (QueueCursor queued;; pipe.give_back(queued)) {
       if (Pipe::kWeightWarps == 1 || picks_tiles) pipe.post(scheduler, queued);
       const Tile& tile = pipe.take(queued);
       // It takes a trip to L2, for which this warp has time when it has filled the ring.
       const auto announce_previous = [&] {
         if constexpr (Problem::kHandsOver) {
-          if (!params.handover.announces() || announced == queued) return;
+          if (!leads || !params.handover.announces() || announced == queued) return;
           pipe.queue.wait_until_used(announced);
           Problem::announce(params, pipe.tiles[announced.slot()]);
           announced.advance();
         }
       };
       if (tile.work.rows == 0) {
-        if (elect_one_lane()) announce_previous();
+        announce_previous();
         return;
       }
       load_tile<typename Problem::Weights>(params, pipe, pipe.weights, tile, thread, at,

@@ -16,7 +16,7 @@ struct Projection {
   static constexpr TileConfig kConfig = kTileConfig;
   static constexpr int kLoaderRegisters = 72;
   static constexpr bool kMayHaveNoStages = false;
-  static constexpr bool kHandsOver = kConfig.on_hopper();
+  static constexpr bool kHandsOver = true;
   static constexpr int kUnits = unit_count(kN);
   static constexpr int kKBlocks = ceil_div(kK, Format::kDepth);
   static constexpr bool kWholeTiles = kUnits % kConfig.units() == 0;

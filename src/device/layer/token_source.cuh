@@ -110,11 +110,9 @@ class TiledTokens {
               int64_t{tile.first_row} * kTokenBlockBytes),
         bytes_(tile.work.rows * kTokenBlockBytes),
         thread_(thread) {
-    if constexpr (kConfig.on_hopper()) {
-      if (!params.handover.awaits()) return;
-      wait_for_count(params.handover.finished_tiles + tile.span, params.handover.awaited_tiles);
-      fence_async_proxy_global();
-    }
+    if (!params.handover.awaits()) return;
+    wait_for_count(params.handover.finished_tiles + tile.span, params.handover.awaited_tiles);
+    if constexpr (kConfig.on_hopper()) fence_async_proxy_global();
   }
 
   __device__ void load(uint8_t* stage, int blocks, Barrier& filled) {
