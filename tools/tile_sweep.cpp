@@ -88,8 +88,9 @@ class Batch {
   /// On an H100: see docs/performance.md.
   double floor(const cuda::Experts& experts) const {
     const ops::ExpertsSpec& spec = experts.spec();
-    const double bytes = used_experts_ / spec.experts * static_cast<double>(experts.weight_bytes()) +
-                         2 * static_cast<double>(x_.bytes());
+    const double bytes =
+        used_experts_ / spec.experts * static_cast<double>(experts.weight_bytes()) +
+        2 * static_cast<double>(x_.bytes());
     const auto flop = static_cast<double>(6 * weights_.size() * spec.hidden * spec.intermediate);
     return std::max(bytes / 3.02e6, flop / 798e6);
   }
@@ -132,7 +133,8 @@ void sweep(const Options& options) {
   const auto gate = random_matrices(spec, {spec.intermediate, spec.hidden});
   const ops::ExpertMatrices matrices{gate, gate,
                                      random_matrices(spec, {spec.hidden, spec.intermediate})};
-  const Tensor host_x = test::normal(kTokenType, {std::ranges::max(options.tokens), spec.hidden}, 2);
+  const Tensor host_x =
+      test::normal(kTokenType, {std::ranges::max(options.tokens), spec.hidden}, 2);
   const Tensor x = host_x.to(spec.device);
 
   std::vector<std::unique_ptr<cuda::Experts>> columns;

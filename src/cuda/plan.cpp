@@ -17,15 +17,15 @@ using device::TileConfig;
 constexpr Tiles kNvfp4Tiles{{{8, 8, 1, 1, 4, 2, 1, 1, device::MainLoop::kPortable},
                              {32, 8, 2, 1, 4, 2, 1, 1},
                              {96, 16, 2, 2, 2, 1, 1, 3},
-                             {144, 8, 2, 2, 2, 1, 1, 3}}};
+                             {144, 16, 2, 2, 2, 1, 1, 3}}};
 constexpr Tiles kDenseTiles{{{8, 8, 1, 1, 2, 3, 1, 1},
                              {32, 8, 2, 1, 1, 2, 1, 1},
                              {96, 16, 2, 1, 2, 1, 1, 3},
-                             {144, 8, 2, 2, 1, 1, 1, 3}}};
+                             {144, 16, 2, 2, 1, 1, 1, 3}}};
 constexpr Tiles kFp8Tiles{{{8, 8, 1, 1, 4, 2, 1, 1},
                            {32, 8, 2, 1, 1, 2, 1, 1},
                            {96, 16, 2, 2, 1, 1, 1, 3},
-                           {144, 8, 2, 2, 1, 1, 1, 3}}};
+                           {144, 16, 2, 2, 1, 1, 1, 3}}};
 
 // Nanoseconds on an H100, fitted to what tools/tile_sweep measures.
 constexpr double kSortNanoseconds = 2500;
@@ -92,17 +92,12 @@ std::array<Habit, 2> habits_of(const Load& load) {
             {std::max(experts / 2 - hot, choices), choices - hot_choices, tokens}}}};
 }
 
-/// The tokens that a tile computes, on average, for spans of about `rows`.
-double mean_width(const TileConfig& config, double rows) {
-  const int below = static_cast<int>(rows);
-  return std::min<double>(rows + (config.wider(below) - below) / 2.0, config.tokens);
-}
-
 /// `hands_over` if the next kernel fills the SMs that this one's last wave leaves idle.
 double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, const Spans& spans,
                         bool sorted, bool hands_over, const jit::GpuFacts& gpu) {
   const double tiles = spans.count * ceil_div(shape.units(), config.units());
-  const double width = mean_width(config, spans.rows / spans.count);
+  const double width =
+      std::min<double>(spans.rows / spans.count + config.token_step / 2.0, config.tokens);
   const double tile = std::max(shape.k_blocks() * block_nanoseconds(config, shape.format, width) +
                                    kEpilogueNanoseconds * config.units() * width,
                                sorted ? kClaimNanoseconds / config.blocks_per_sm : 0);

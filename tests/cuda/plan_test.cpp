@@ -59,17 +59,38 @@ TEST(Plan, EveryCandidateFitsAnSmAndSharesItsSpans) {
   }
 }
 
-TEST(Plan, SortsOnlyWhereExpertsAreLikelyToRepeat) {
+TEST(Plan, SortsWhereExpertsAreLikelyToRepeat) {
   EXPECT_FALSE(kQwen.plan(1).sorts);
   EXPECT_FALSE(kQwen.plan(2).sorts);
   EXPECT_TRUE(kQwen.plan(16).sorts);
-  EXPECT_FALSE(kDeepSeek.plan(1, 1).sorts);
+  EXPECT_FALSE(kDeepSeek.plan(1).sorts);
   EXPECT_TRUE(kDeepSeek.plan(8192).sorts);
+}
+
+TEST(Plan, SortsALoneTokenWhoseLastWaveDownCanFill) {
+  EXPECT_TRUE(kDeepSeek.plan(1, 1).hands_over);
+}
+
+TEST(Plan, HandsOverOnlyWhereKernelsCanOverlap) {
+  const Load load = kQwen.load(1024);
+  for (const jit::GpuFacts& gpu : test::every_gpu()) {
+    EXPECT_EQ(choose_plan(candidate_tiles(load.gate_up, load.down, gpu), load, gpu).hands_over,
+              gpu.compute_capability >= 90)
+        << gpu.name;
+  }
+}
+
+TEST(Plan, LeavesTheNarrowestTileBeforeAPopularExpertOutgrowsIt) {
+  EXPECT_EQ(kQwen.tile_tokens(64), 32);
+}
+
+TEST(Plan, LeavesTheNarrowestTileWhereItsTilesAreShorterThanAClaim) {
+  const Model split_eight_ways{7168, 256, 256, 8};
+  EXPECT_EQ(split_eight_ways.tile_tokens(16), 32);
 }
 
 TEST(Plan, TilesFollowTheLoadOfAnExpert) {
   EXPECT_EQ(kQwen.tile_tokens(1), 8);
-  EXPECT_LE(kQwen.tile_tokens(64), 32);
   EXPECT_EQ(kQwen.tile_tokens(1024), 96);
   EXPECT_EQ(kQwen.tile_tokens(8192), 144);
   EXPECT_EQ(kDeepSeek.tile_tokens(1024), 96);

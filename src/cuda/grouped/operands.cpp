@@ -14,8 +14,6 @@ constexpr int kValueAlignment = 16;
 constexpr int kScaleAlignment = 4;
 /// A tensor map reads the rows of B in twos or fours.
 constexpr int kStoredRows = 4;
-/// Arranged values are short of this factor: see `StoredNvfp4`.
-constexpr float kDecodedGain = 128;
 
 class Packed final : public ops::PackedMatrices {
  public:
@@ -65,7 +63,7 @@ GroupBatch::GroupBatch(const ops::GroupedGemmCall& call, const GemmGroup& group,
   if (call.b_packed && call.a == ops::Encoding::kFloat16) {
     static_cast<const Packed&>(std::get<PackedTensor>(group.b).matrices()).check_float16();
   }
-  if (call.a == ops::Encoding::kNvfp4) a_.gain *= kDecodedGain;
+  if (call.a == ops::Encoding::kNvfp4) a_.gain *= device::kNvfp4Gain;
   if (!arranges_a(call)) return;
   arranged_.matrix_stride = std::int64_t{m_} * round_up(k_, device::kBlockK) * 2;
   arranged_.data = stager.arena().take<std::uint8_t>(size_ * arranged_.matrix_stride);

@@ -34,14 +34,6 @@ struct TileConfig {
     return stage_blocks * (tokens * kTokenBlockBytes + units() * unit_bytes);
   }
 
-  /// Below this many tokens, decoding costs more than they do.
-  static constexpr int kFineWidths = 112;
-
-  /// The next number of tokens that has a main loop of its own. Each takes time to compile.
-  EXPERTILE_SHARED constexpr int wider(int width) const {
-    return width + (tokens > kFineWidths && width < kFineWidths ? 16 : token_step);
-  }
-
   static constexpr int kMaxStages = 12;
   /// Barriers and the queue of tiles.
   static constexpr int kControlBytes = 1024;

@@ -160,7 +160,7 @@ class Gemm {
       Sums<kConfig> sums;
       pin(sums.values);
       if (!Problem::kMayHaveNoStages || work.first_stage < work.end_stage) {
-        multiply_tile<kConfig.wider(0)>(pipe, work, sums, warpgroup, at);
+        multiply_tile<kConfig.token_step>(pipe, work, sums, warpgroup, at);
       }
       pin(sums.values);
       ending.finish(sums);
@@ -174,7 +174,7 @@ class Gemm {
                                                        StageCursor& at) {
     if constexpr (kWidth < kConfig.tokens) {
       if (work.rows > kWidth) {
-        multiply_tile<kConfig.wider(kWidth)>(pipe, work, sums, warpgroup, at);
+        multiply_tile<kWidth + kConfig.token_step>(pipe, work, sums, warpgroup, at);
         return;
       }
     }

@@ -26,6 +26,8 @@ inline constexpr int kStepsPerBlock = kBlockK / kStepK;
 inline constexpr int kTokenBlockBytes = kBlockK * 2;
 /// `pack` pads K to a multiple of this many blocks; a layer's weights, to whole blocks.
 inline constexpr int kPaddedBlocks = 2;
+/// Decoded NVFP4 values are short of this factor: see nvfp4.cuh.
+inline constexpr float kNvfp4Gain = 128.0F;
 
 /// A unit's codes or values, then its scales.
 EXPERTILE_SHARED constexpr int unit_bytes(Encoding encoding) {

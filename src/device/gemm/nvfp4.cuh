@@ -20,7 +20,7 @@ class Nvfp4Unit {
   static constexpr int kBytes = kNvfp4UnitBytes;
   static constexpr int kDepth = kBlockK;  ///< The k in a K block.
   /// What the sums must be multiplied by.
-  static constexpr float kGain = 128.0F;
+  static constexpr float kGain = kNvfp4Gain;
 
   Nvfp4Unit() = default;
   __device__ Nvfp4Unit(const uint8_t* unit, int thread)

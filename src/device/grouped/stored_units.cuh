@@ -43,7 +43,7 @@ class StoredDenseUnit {
 /// Decodes NVFP4 words as they are stored, to the same exact products as `Nvfp4Unit`.
 template <class T>
 struct StoredNvfp4 {
-  static constexpr float kGain = 128.0F;
+  static constexpr float kGain = kNvfp4Gain;
 
   /// Codes `i` and `i + 4` of the word's eight.
   __device__ static uint32_t codes(uint32_t word, int i) {
