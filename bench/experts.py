@@ -8,6 +8,7 @@ import argparse
 import json
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -64,13 +65,18 @@ class Table:
     def measure(self, name: str, contender: Contender, cell: Cell, *, host: bool = False) -> float:
         """Adds a row, and returns its error."""
         calls = [contender(batch) for batch in cell.batches]
-        time, outputs = timing.time_graph(calls, self.options.rest)
+        microseconds, outputs = timing.time_graph(calls, self.options.rest)
         error = reference.worst_row_error(outputs, cell.expected)
         row = {"model": cell.model, "tokens": len(cell.batches[0].x), "name": name}
-        figures = [f"{time:.1f}", f"{cell.floor:.1f}", f"{time / cell.floor:.2f}", f"{error:.1e}"]
+        figures = [
+            f"{microseconds:.1f}",
+            f"{cell.floor:.1f}",
+            f"{microseconds / cell.floor:.2f}",
+            f"{error:.1e}",
+        ]
         host_time = timing.host_microseconds(calls[0].run) if host else None
         self.print(*row.values(), *figures, f"{host_time:.1f}" if host else "")
-        row |= {"time": time, "floor": cell.floor, "error": error, "host_time": host_time}
+        row |= {"time": microseconds, "floor": cell.floor, "error": error, "host_time": host_time}
         self.rows.append(row)
         if self.options.json:
             self.options.json.write_text(json.dumps(self.setting | {"rows": self.rows}, indent=1))
@@ -95,7 +101,7 @@ def make_cells(
 
 
 def measure_layer(
-    table: Table, name: str, projections: Projections, experts: et.Experts, cells: list[Cell]
+    table: Table, name: str, projections: Projections, cells: list[Cell], *, invariant: bool
 ) -> list[float]:
     """The reference takes the routing that the layer reports, so near ties cannot upset it."""
     model = MODELS[name]
@@ -108,9 +114,13 @@ def measure_layer(
         shared = inputs.random_projections(
             1, model.hidden, model.shared_width, DEVICE, table.options.format
         )
-    activations = table.options.activations
-    shared_experts = et.Experts(*shared, activations=activations) if shared else None
-    layer = et.MoE(router, model.routing, experts, shared_experts, bias)
+    build = partial(et.Experts, activations=table.options.activations, batch_invariant=invariant)
+    started = time.perf_counter()
+    experts = build(*projections)
+    torch.cuda.synchronize()
+    print(f"Packed in {1e12 * (time.perf_counter() - started) / experts.weight_bytes:.1f} ms a GB.")
+    layer = et.MoE(router, model.routing, experts, build(*shared) if shared else None, bias)
+    label = "expertile MoE, invariant" if invariant else "expertile MoE"
 
     def routed(batch: Batch) -> Batch:
         x = inputs.steered_tokens(batch, router)
@@ -119,7 +129,7 @@ def measure_layer(
 
     graphs = [[routed(batch) for batch in cell.batches] for cell in cells]
     return [
-        table.measure("expertile MoE", lambda batch: Call(partial(layer, batch.x)), cell, host=True)
+        table.measure(label, lambda batch: Call(partial(layer, batch.x)), cell, host=True)
         for cell in make_cells(name, projections, graphs, shared, whole_layer=True)
     ]
 
@@ -167,7 +177,8 @@ def measure_model(table: Table, name: str, options: argparse.Namespace) -> bool:
         for cell in cells
     ]
     if options.layer:
-        errors += measure_layer(table, name, projections, experts, cells)
+        for invariant in (False, True):
+            errors += measure_layer(table, name, projections, cells, invariant=invariant)
     for peer in options.peers:
         with reporting_failure(peer):
             measure_peer(table, peer, projections, cells)
