@@ -10,4 +10,9 @@ bool bench(const Options& options);
 
 void info(const Options& options);
 
+void quantize(const Options& options);
+/// Returns whether it found no fault.
+bool inspect(const Options& options);
+void precompile(const Options& options);
+
 }  // namespace expertile::cli

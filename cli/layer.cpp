@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <span>
@@ -32,43 +33,59 @@ Tensor random_bytes(DType dtype, const Shape& shape, std::uint64_t seed, std::ui
 }
 
 /// Codes and scales are drawn as they are stored. A row's norm is about 1, as in a trained layer.
-QuantizedTensor random_nvfp4(const Shape& shape, std::uint64_t seed) {
-  constexpr double kRmsCode = 2.93;   // Of all sixteen.
-  constexpr double kRmsScale = 2.32;  // Of the bytes 0x38 to 0x47, which are 1 to 3.75.
-  constexpr std::uint8_t kLowestScale = 0x38;
-  const QuantizedShapes shapes = quantized_shapes(shape);
-  return {random_bytes(DType::kUInt8, shapes.codes, random_word(seed, 0)),
-          random_bytes(DType::kFloat8E4M3, shapes.scales, random_word(seed, 1), 0x0F, kLowestScale),
-          static_cast<float>(1 / (kRmsCode * kRmsScale * std::sqrt(shape[-1])))};
+QuantizedTensor random_weights(Format format, const Shape& shape, std::uint64_t seed) {
+  /// Each byte of a scale is drawn by itself, from `lowest` to `lowest + mask`.
+  struct Recipe {
+    std::uint8_t code_mask;
+    std::uint8_t scale_mask;
+    std::uint8_t lowest;
+    double rms;  ///< Of code times scale.
+  };
+  // In the order of `Format`. FP8's mask keeps its codes finite.
+  constexpr std::array<Recipe, 4> kRecipes{{{0xFF, 0x0F, 0x38, 6.8},
+                                            {0xFF, 0x01, 127, 4.6},
+                                            {0xFF, 0x01, 0x3F, 9.0},
+                                            {0xF7, 0x01, 0x3F, 170}}};
+  const Recipe& recipe = kRecipes.at(static_cast<std::size_t>(format));
+  const QuantizedShapes shapes = quantized_shapes(shape, format);
+  return {random_bytes(shapes.codes_dtype, shapes.codes, random_word(seed, 0), recipe.code_mask),
+          random_bytes(shapes.scales_dtype, shapes.scales, random_word(seed, 1), recipe.scale_mask,
+                       recipe.lowest),
+          static_cast<float>(1 / (recipe.rms * std::sqrt(shape[-1]))), format};
 }
 
-LayerWeights random_layer(const LayerShape& shape, std::uint64_t seed) {
+LayerWeights random_layer(const LayerShape& shape, Format format, std::uint64_t seed) {
   const auto [hidden, width, experts, top_k] = shape;
-  return {.router_weight = random_normal(DType::kBFloat16, {experts, hidden}, random_word(seed, 0),
-                                         1 / std::sqrt(hidden)),
-          .router_bias = {},
-          .routing = {.top_k = top_k, .renormalize = true},
-          .experts = {.gate = random_nvfp4({experts, width, hidden}, random_word(seed, 1)),
-                      .up = random_nvfp4({experts, width, hidden}, random_word(seed, 2)),
-                      .down = random_nvfp4({experts, hidden, width}, random_word(seed, 3))},
-          .shared = {}};
+  return {
+      .router_weight = random_normal(DType::kBFloat16, {experts, hidden}, random_word(seed, 0),
+                                     1 / std::sqrt(hidden)),
+      .router_bias = {},
+      .routing = {.top_k = top_k, .renormalize = true},
+      .experts = {.gate = random_weights(format, {experts, width, hidden}, random_word(seed, 1)),
+                  .up = random_weights(format, {experts, width, hidden}, random_word(seed, 2)),
+                  .down = random_weights(format, {experts, hidden, width}, random_word(seed, 3))},
+      .shared = {}};
 }
 
 /// How a projection is stored.
 struct Storage {
   std::string_view format;
   std::size_t bytes = 0;
+  Shape shape;
 };
 
-Storage storage_of(const Tensor& dense) { return {name_of(dense.dtype()), dense.bytes()}; }
+Storage storage_of(const Tensor& dense) {
+  return {name_of(dense.dtype()), dense.bytes(), dense.shape()};
+}
 
 Storage storage_of(const QuantizedTensor& quantized) {
-  return {name_of(quantized.format()), quantized.codes().bytes() + quantized.scales().bytes()};
+  return {name_of(quantized.format()), quantized.codes().bytes() + quantized.scales().bytes(),
+          quantized.shape()};
 }
 
 Storage storage_of(const std::vector<Weight>& list) {
   const Storage one = std::visit([](const auto& first) { return storage_of(first); }, list.front());
-  return {one.format, one.bytes * list.size()};
+  return {one.format, one.bytes * list.size(), {std::ssize(list), one.shape[0], one.shape[1]}};
 }
 
 Storage storage_of(const Projection& projection) {
@@ -119,8 +136,9 @@ Layer build_layer(const Options& options) {
   synchronize(device);  // Fails at once, if it is going to.
   const int layer = options.checkpoint && !options.layer ? default_layer(*options.checkpoint)
                                                          : options.layer.value_or(0);
-  LayerWeights weights = options.checkpoint ? read_layer(*options.checkpoint, layer)
-                                            : random_layer(options.shape, options.seed);
+  LayerWeights weights = options.checkpoint
+                             ? read_layer(*options.checkpoint, layer)
+                             : random_layer(options.shape, options.format, options.seed);
   const auto start = std::chrono::steady_clock::now();
   MoE moe(weights, {.device = device});
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
@@ -131,6 +149,11 @@ std::string format_of(const ExpertWeights& weights) {
   const std::string_view gate = storage_of(weights.up).format;
   const std::string_view down = storage_of(weights.down).format;
   return gate == down ? std::string(gate) : fmt::format("{} and {}", gate, down);
+}
+
+Contents contents_of(const ExpertWeights& weights) {
+  const Shape up = storage_of(weights.up).shape;
+  return {up[0], up[2], up[1], format_of(weights), static_cast<std::size_t>(bytes_of(weights))};
 }
 
 }  // namespace expertile::cli

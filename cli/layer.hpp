@@ -24,10 +24,20 @@ struct Layer {
   double bytes_moved(std::int64_t experts_used, const Tensor& tokens) const;
 };
 
-/// From the checkpoint, or else random NVFP4 weights.
+/// From the checkpoint, or else random weights.
 Layer build_layer(const Options& options);
 
-/// "nvfp4" or a dense type; those of gate and down if they differ.
+/// A format or a dense type; those of gate and down if they differ.
 std::string format_of(const ExpertWeights& weights);
+
+/// Some experts, as they are stored.
+struct Contents {
+  std::int64_t count = 0;
+  std::int64_t hidden = 0;
+  std::int64_t width = 0;
+  std::string format;
+  std::size_t bytes = 0;
+};
+Contents contents_of(const ExpertWeights& weights);
 
 }  // namespace expertile::cli

@@ -50,17 +50,10 @@ CLI::Option* add_text(CLI::App& app, const char* name, std::optional<std::string
 }
 
 LayerShape parse_shape(const std::vector<std::string>& numbers) {
-  const LayerShape shape{
-      .hidden = parse_integer("--shape H", numbers[0], 1, kMaxWidth),
-      .width = parse_integer("--shape I", numbers[1], 1, kMaxWidth),
-      .experts = static_cast<int>(parse_integer("--shape E", numbers[2], 1, kMaxExperts)),
-      .top_k = static_cast<int>(parse_integer("--shape K", numbers[3], 1, kMaxTopK))};
-  if (shape.hidden % 16 != 0 || shape.width % 16 != 0 || shape.top_k > shape.experts) {
-    throw CLI::ValidationError(
-        fmt::format("--shape is {},{},{},{}, expected H and I multiples of 16, and K at most E",
-                    shape.hidden, shape.width, shape.experts, shape.top_k));
-  }
-  return shape;
+  return {.hidden = parse_integer("--shape H", numbers[0], 1, kMaxWidth),
+          .width = parse_integer("--shape I", numbers[1], 1, kMaxWidth),
+          .experts = static_cast<int>(parse_integer("--shape E", numbers[2], 1, kMaxExperts)),
+          .top_k = static_cast<int>(parse_integer("--shape K", numbers[3], 1, kMaxTopK))};
 }
 
 Device parse_device(const std::string& text) {
@@ -82,10 +75,17 @@ DType parse_dtype(const std::string& text) {
   return kTypes.at(text);
 }
 
+CLI::Option* add_format(CLI::App& app, Options& options, const std::vector<std::string>& choices,
+                        const char* help) {
+  const auto store = [&options](const std::string& text) { options.format = parse_format(text); };
+  return app.add_option_function<std::string>("--format", store, help)
+      ->check(CLI::IsMember(choices));
+}
+
 void add_layer_options(CLI::App& app, Options& options) {
   CLI::Option* const checkpoint =
       add_text(app, "CHECKPOINT", options.checkpoint, "FOLDER",
-               "A Hugging Face checkpoint; without one, the layer is random NVFP4");
+               "A Hugging Face checkpoint; without one, the layer is random");
   add_integer(app, "--layer", options.layer, 0, 1 << 16, "Default: the first with experts")
       ->needs(checkpoint);
   app.add_option_function<std::vector<std::string>>(
@@ -94,6 +94,8 @@ void add_layer_options(CLI::App& app, Options& options) {
       ->type_name("H,I,E,K")
       ->delimiter(',')
       ->expected(4)
+      ->excludes(checkpoint);
+  add_format(app, options, {"nvfp4", "mxfp4", "int4", "fp8"}, "Of random weights; default: nvfp4")
       ->excludes(checkpoint);
   add_integer(app, "--seed", options.seed, 0, UINT32_MAX, "Of random weights and tokens");
   app.add_option_function<std::string>(
@@ -140,6 +142,41 @@ void add_bench_options(CLI::App& app, Options& options) {
       ->allow_extra_args(false);
 }
 
+void add_quantize_options(CLI::App& app, Options& options) {
+  add_text(app, "IN", options.checkpoint, "FOLDER", "A checkpoint that is not quantised")
+      ->required();
+  add_text(app, "OUT", options.output, "FOLDER", "It must not exist")->required();
+  add_format(app, options, {"nvfp4", "mxfp4"}, "Default: nvfp4");
+}
+
+void add_checkpoint_options(CLI::App& app, Options& options) {
+  add_text(app, "CHECKPOINT", options.checkpoint, "FOLDER", "A Hugging Face checkpoint")
+      ->required();
+  add_integer(app, "--layer", options.layer, 0, 1 << 16, "Default: all that have experts");
+}
+
+void add_precompile_options(CLI::App& app, Options& options) {
+  app.add_option("--arch", options.architectures, "Such as sm_90 for an H100, or sm_80 for an A100")
+      ->type_name("SM,SM,...")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->required();
+  app.add_option_function<std::string>(
+         "--activations",
+         [&](const std::string& text) { options.activations = parse_activations(text); },
+         "As the layers will be built; default: exact")
+      ->check(CLI::IsMember({"exact", "fp8"}));
+}
+
+void check_shape(const Options& options) {
+  const int multiple = column_multiple(options.format);
+  const auto [hidden, width, experts, top_k] = options.shape;
+  if (hidden % multiple == 0 && width % multiple == 0 && top_k <= experts) return;
+  throw CLI::ValidationError(
+      fmt::format("--shape is {},{},{},{}, expected H and I multiples of {}, and K at most E",
+                  hidden, width, experts, top_k, multiple));
+}
+
 ExitCode dispatch(int argc, char** argv) {
   Options options;
   CLI::App app("Runs Mixture-of-Experts layers from 4-bit weights.", "expertile");
@@ -148,25 +185,37 @@ ExitCode dispatch(int argc, char** argv) {
   CLI::App& run_app = *app.add_subcommand("run", "Run a layer: its time, floor, load and error");
   CLI::App& bench_app = *app.add_subcommand("bench", "Time a layer at several token counts");
   CLI::App& info_app = *app.add_subcommand("info", "Say which back ends work here, or why not");
+  CLI::App& quantize_app =
+      *app.add_subcommand("quantize", "Round a checkpoint's experts to four bits");
+  CLI::App& inspect_app =
+      *app.add_subcommand("inspect", "List a checkpoint's layers, and anything suspect");
+  CLI::App& precompile_app =
+      *app.add_subcommand("precompile", "Fill the kernel cache; needs no GPU");
+  add_quantize_options(quantize_app, options);
+  add_checkpoint_options(inspect_app, options);
+  add_checkpoint_options(precompile_app, options);
+  add_precompile_options(precompile_app, options);
   add_layer_options(run_app, options);
   add_run_options(run_app, options);
   add_layer_options(bench_app, options);
   add_bench_options(bench_app, options);
-  for (CLI::App* command : {&run_app, &bench_app, &info_app}) {
+  for (CLI::App* command : {&run_app, &bench_app, &info_app, &quantize_app, &inspect_app}) {
     command->add_flag("--json", options.json, "Print JSON");
   }
   try {
     app.parse(argc, argv);
+    check_shape(options);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kSuccess : kBadUsage;
   }
 
   if (run_app) return run(options) ? kSuccess : kWrongResult;
   if (bench_app) return bench(options) ? kSuccess : kWrongResult;
-  if (info_app) {
-    info(options);
-    return kSuccess;
-  }
+  if (inspect_app) return inspect(options) ? kSuccess : kFailure;
+  if (info_app) info(options);
+  if (quantize_app) quantize(options);
+  if (precompile_app) precompile(options);
+  if (!app.get_subcommands().empty()) return kSuccess;
   std::fputs(app.help().c_str(), stderr);
   return kBadUsage;
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "expertile/tensor.hpp"
+#include "expertile/experts.hpp"
 
 namespace expertile::cli {
 
@@ -25,6 +25,7 @@ struct Options {
   std::optional<std::string> checkpoint;
   std::optional<int> layer;
   LayerShape shape = kQwen3Shape;  ///< Of the layer that is made when there is no checkpoint.
+  Format format = Format::kNvfp4;  ///< Of that layer, or what `quantize` writes.
   std::uint32_t seed = 0;
   std::optional<Device> device;
   std::optional<DType> dtype;
@@ -35,11 +36,15 @@ struct Options {
   std::int64_t tokens = 128;
   std::optional<std::string> input;
   std::optional<std::string> input_tensor;
-  std::optional<std::string> output;
+  std::optional<std::string> output;  ///< And of `quantize`.
   bool force = false;
 
   // Of `bench`.
   std::vector<std::int64_t> token_counts{1, 16, 128, 1024, 8192};
+
+  // Of `precompile`.
+  std::vector<std::string> architectures;
+  Activations activations = Activations::kExact;
 };
 
 }  // namespace expertile::cli

@@ -65,6 +65,33 @@ Json json_of(const Result& result) {
           {"tokens_per_expert", measurement.first.tokens_per_expert}};
 }
 
+Json json_of(const QuantizedLayer& layer) {
+  return {{"layer", layer.layer},
+          {"error", layer.error},
+          {"worst_error", layer.worst_error},
+          {"worst", layer.worst}};
+}
+
+Json json_of(const std::optional<Contents>& contents) {
+  if (!contents) return nullptr;
+  return {{"count", contents->count},
+          {"hidden", contents->hidden},
+          {"width", contents->width},
+          {"format", contents->format},
+          {"bytes", contents->bytes}};
+}
+
+Json json_of(const Inspection& layer) {
+  Json json{{"layer", layer.layer},
+            {"experts", json_of(layer.experts)},
+            {"shared", json_of(layer.shared)},
+            {"faults", Json::array()},
+            {"suspect", Json::array()}};
+  for (const Finding& finding : layer.findings)
+    json[finding.is_fault ? "faults" : "suspect"].push_back(finding.text);
+  return json;
+}
+
 template <class T>
 Json json_of(std::span<const T> items) {
   Json list = Json::array();
@@ -89,6 +116,14 @@ void print_json(std::span<const BackendStatus> backends) {
   print({{"version", version()},
          {"backends", json_of(backends)},
          {"default", default_device().str()}});
+}
+
+void print_json(std::span<const QuantizedLayer> layers) {
+  print({{"version", version()}, {"layers", json_of(layers)}});
+}
+
+void print_json(std::span<const Inspection> layers) {
+  print({{"version", version()}, {"layers", json_of(layers)}});
 }
 
 }  // namespace expertile::cli

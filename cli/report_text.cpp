@@ -139,4 +139,55 @@ void print_backends(std::span<const BackendStatus> backends) {
   print_line("default", default_device().str());
 }
 
+void print_quantized_layer(const QuantizedLayer& layer, double done, bool with_head) {
+  constexpr auto kRow = "{:>5} {:>5} {:>7} {:>7}  {}\n";
+  if (with_head) fmt::print(kRow, "done", "layer", "error", "worst", "in");
+  const auto share = [](double value, int digits) {
+    return fmt::format("{:.{}f}%", 100 * value, digits);
+  };
+  fmt::print(kRow, share(done, 0), layer.layer, share(layer.error, 2), share(layer.worst_error, 2),
+             layer.worst);
+  std::fflush(stdout);
+}
+
+void print_quantized(const std::string& folder, double seconds) {
+  fmt::print("wrote {} in {:.1f} s\n", folder, seconds);
+}
+
+void print_inspection(const Inspection& layer, bool with_head) {
+  constexpr auto kRow = "{:>5} {:>7} {:>6} {:>6}  {:<9} {:>8}  {}\n";
+  if (with_head)
+    fmt::print(kRow, "layer", "experts", "hidden", "width", "format", "size", "shared expert");
+  const auto size = [](const Contents& one) {
+    return quantity(static_cast<double>(one.bytes), "B");
+  };
+  if (const auto& experts = layer.experts) {
+    const auto& shared = layer.shared;
+    fmt::print(kRow, layer.layer, experts->count, experts->hidden, experts->width, experts->format,
+               size(*experts),
+               shared ? fmt::format("{} wide, {}, {}", shared->width, shared->format, size(*shared))
+                      : "-");
+  } else {
+    fmt::print(kRow, layer.layer, "?", "?", "?", "?", "?", "?");
+  }
+  for (const Finding& finding : layer.findings) {
+    fmt::print("      {}: {}\n", finding.is_fault ? "FAULT" : "suspect", finding.text);
+  }
+  std::fflush(stdout);
+}
+
+void print_totals(std::span<const Inspection> layers) {
+  std::size_t bytes = 0;
+  std::int64_t faults = 0;
+  std::int64_t findings = 0;
+  for (const auto& [layer, experts, shared, found] : layers) {
+    bytes += (experts ? experts->bytes : 0) + (shared ? shared->bytes : 0);
+    faults += std::ranges::count_if(found, &Finding::is_fault);
+    findings += std::ssize(found);
+  }
+  fmt::print("{} with {} of experts; {}, {} suspect\n", counted(std::ssize(layers), "layer"),
+             quantity(static_cast<double>(bytes), "B"), counted(faults, "fault"),
+             findings - faults);
+}
+
 }  // namespace expertile::cli

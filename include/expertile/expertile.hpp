@@ -2,6 +2,7 @@
 
 #include "expertile/activation.hpp"
 #include "expertile/checkpoint.hpp"
+#include "expertile/checkpoint_tools.hpp"
 #include "expertile/device.hpp"
 #include "expertile/error.hpp"
 #include "expertile/experts.hpp"

@@ -114,9 +114,10 @@ Tensor read_tensor(const std::filesystem::path& file, std::string_view name) {
 
 void write_tensors(const std::filesystem::path& file, const std::map<std::string, Tensor>& tensors,
                    Stream stream) {
-  std::map<std::string, Tensor> on_host;
-  for (const auto& [name, tensor] : tensors) on_host[name] = tensor.to(Device::cpu(), stream);
-  io::write_safetensors(file, on_host);
+  std::vector<io::RawTensor> on_host;
+  for (const auto& [name, tensor] : tensors)
+    on_host.emplace_back(name, tensor.to(Device::cpu(), stream));
+  io::write_safetensors(file, std::move(on_host));
 }
 
 }  // namespace expertile

@@ -8,6 +8,7 @@
 #include "api/backend.hpp"
 #include "api/batches.hpp"
 #include "base/check.hpp"
+#include "cuda/backend.hpp"
 #include "ops/argument.hpp"
 
 namespace expertile {
@@ -138,6 +139,20 @@ MoE::MoE(Parts parts)
           experts_.hidden_size());
   require(shared_->device() == device(), "MoE: shared is on {}, expected {} like experts",
           shared_->device(), device());
+}
+
+Precompiled precompile(const LayerWeights& weights, std::string_view architecture,
+                       Activations activations) {
+  const ExpertsOptions options{.device = Device::cuda(), .activations = activations};
+  std::vector specs{ops::describe_experts(weights.experts, options)};
+  if (weights.shared) {
+    specs.push_back(
+        ops::describe_experts(*weights.shared, options_for_shared(*weights.shared, options)));
+  }
+  const ops::RouterSpec router =
+      ops::describe_router(weights.router_weight, weights.router_bias, weights.router_extras,
+                           weights.routing, specs[0], {});
+  return cuda::precompile(specs, router, architecture);
 }
 
 std::size_t MoE::workspace_size(std::int64_t tokens) const {

@@ -1,7 +1,11 @@
 #include "cuda/backend.hpp"
 
+#include <fmt/ranges.h>
+
+#include <array>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "base/check.hpp"
 #include "cuda/copy.hpp"
@@ -119,6 +123,29 @@ double flops_per_cycle(int compute_capability) {
   return compute_capability / 10 == 10 ? 8192 : 1024;
 }
 
+/// All that decides which kernels a layer has.
+jit::GpuFacts facts_of(std::string_view architecture) {
+  constexpr auto kSharedKib = std::to_array<std::pair<int, int>>({{80, 163},
+                                                                  {86, 99},
+                                                                  {87, 163},
+                                                                  {89, 99},
+                                                                  {90, 227},
+                                                                  {100, 227},
+                                                                  {103, 227},
+                                                                  {120, 99},
+                                                                  {121, 99}});
+  std::vector<std::string> known;
+  for (const auto& [capability, kib] : kSharedKib) {
+    jit::GpuFacts facts{.name = fmt::format("sm_{}", capability),
+                        .compute_capability = capability,
+                        .shared_bytes_per_block = kib * 1024};
+    if (architecture == facts.name || architecture == facts.architecture()) return facts;
+    known.push_back(facts.name);
+  }
+  fail("precompile: architecture is {:?}, expected one of {}", architecture,
+       fmt::join(known, ", "));
+}
+
 BackendStatus status_of(int index) {
   BackendStatus status{.name = "hopper", .device = Device::cuda(index), .detail = ""};
   try {
@@ -146,6 +173,22 @@ const ops::Backend& backend(int index) {
   const std::scoped_lock lock(mutex);
   if (!opened.contains(index)) check_usable(index, jit::gpu_facts(index));
   return opened.try_emplace(index, index).first->second;
+}
+
+Precompiled precompile(std::span<const ops::ExpertsSpec> experts, const ops::RouterSpec& router,
+                       std::string_view architecture) {
+  const jit::GpuFacts gpu = facts_of(architecture);
+  std::vector<jit::KernelSource> sources;
+  std::set<std::string> seen;
+  const auto add = [&](const std::vector<jit::KernelSource>& more) {
+    for (const jit::KernelSource& source : more) {
+      if (seen.insert(source.text()).second) sources.push_back(source);
+    }
+  };
+  for (const ops::ExpertsSpec& spec : experts)
+    add(Experts::sources(spec, Experts::default_tiles(spec, gpu)));
+  add(Router::sources(router.selector, static_cast<int>(router.weight.shape()[1]), gpu));
+  return {static_cast<int>(sources.size()), jit::precompile(gpu, sources)};
 }
 
 std::vector<BackendStatus> status() {

@@ -79,6 +79,8 @@ MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
   }
 }
 
+void MappedFile::release_pages() const { madvise(data_.get(), size_, MADV_DONTNEED); }
+
 void write_atomically(const fs::path& path, std::span<const std::string_view> pieces) {
   std::error_code absent;
   if (const fs::file_status old = fs::status(path, absent);

@@ -31,6 +31,8 @@ class MappedFile {
   const std::filesystem::path& path() const { return path_; }
   std::string_view bytes() const { return {data_.get(), size_}; }
   char* data() const { return data_.get(); }
+  /// Takes what has been read out of this process's memory. It can be read again.
+  void release_pages() const;
 
  private:
   std::filesystem::path path_;

@@ -174,22 +174,30 @@ const StoredTensor& SafetensorsFile::at(std::string_view name) const {
   return found->second;
 }
 
-void write_safetensors(const std::filesystem::path& path,
-                       const std::map<std::string, Tensor>& tensors) {
-  require(!tensors.contains(std::string(kMetadataKey)),
+RawTensor::RawTensor(std::string name, const Tensor& tensor)
+    : name(std::move(name)), type(kTypes[tensor.dtype()]), shape(tensor.shape()), bytes(tensor) {}
+
+RawTensor::RawTensor(const StoredTensor& stored)
+    : name(stored.name),
+      type(stored.type),
+      shape(stored.shape),
+      bytes(stored.view_as(DType::kUInt8, {static_cast<std::int64_t>(stored.end - stored.begin)})) {
+}
+
+void write_safetensors(const std::filesystem::path& path, std::vector<RawTensor> tensors) {
+  require(std::ranges::count(tensors, kMetadataKey, &RawTensor::name) == 0,
           "write_tensors: a tensor is named {}, which the format reserves", kMetadataKey);
   // Wide types go first, after a header padded to 8 bytes, so that every tensor is aligned.
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const auto& named) { return size_of(named.second.dtype()); });
+  std::ranges::stable_sort(tensors, std::greater(), [](const RawTensor& tensor) {
+    return tensor.bytes.bytes() / std::max<std::size_t>(tensor.shape.product(), 1);
+  });
 
   std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
   std::vector<std::string_view> pieces;
   std::size_t offset = 0;
-  for (const auto& [name, tensor] : ordered) {
-    header +=
-        fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", json_string(name),
-                    kTypes[tensor.dtype()], tensor.shape(), offset, offset + tensor.bytes());
+  for (const auto& [name, type, shape, tensor] : tensors) {
+    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
+                          json_string(name), type, shape, offset, offset + tensor.bytes());
     pieces.emplace_back(tensor.data_as<const char>(), tensor.bytes());
     offset += tensor.bytes();
   }

@@ -57,8 +57,18 @@ class SafetensorsFile {
   std::map<std::string, StoredTensor, std::less<>> tensors_;
 };
 
-/// The tensors are contiguous and on the host.
-void write_safetensors(const std::filesystem::path& path,
-                       const std::map<std::string, Tensor>& tensors);
+/// A tensor to be written, whose type need not be a DType.
+struct RawTensor {
+  /// `tensor` is contiguous and on the host.
+  RawTensor(std::string name, const Tensor& tensor);
+  explicit RawTensor(const StoredTensor& stored);
+
+  std::string name;
+  std::string type;
+  Shape shape;
+  Tensor bytes;
+};
+
+void write_safetensors(const std::filesystem::path& path, std::vector<RawTensor> tensors);
 
 }  // namespace expertile::io

@@ -16,6 +16,7 @@ class DiskCache {
 
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
+  const std::filesystem::path& folder() const { return folder_; }
   std::optional<std::string> find(std::string_view key) const;
   void store(std::string_view key, std::string_view value) const;
 

@@ -20,9 +20,26 @@ namespace {
 
 std::atomic<int> compilations{0};
 
+std::string key_of(const KernelSource& source, const std::string& architecture) {
+  return compiler_identity(architecture) + source.text();
+}
+
+template <class Work>
+void side_by_side(std::span<const KernelSource> sources, Work work) {
+  std::atomic<std::size_t> next{0};
+  const auto take_turns = [&] {
+    for (std::size_t i = next++; i < sources.size(); i = next++) work(sources[i]);
+  };
+  const std::size_t threads =
+      std::min<std::size_t>(sources.size(), std::max(1U, std::thread::hardware_concurrency()));
+  std::vector<std::future<void>> workers(threads);
+  for (auto& worker : workers) worker = std::async(std::launch::async, take_turns);
+  for (auto& worker : workers) worker.get();
+}
+
 std::string image_for(const KernelSource& source, const std::string& architecture) {
   const DiskCache cache = DiskCache::from_environment();
-  const std::string key = compiler_identity(architecture) + source.text();
+  const std::string key = key_of(source, architecture);
   if (auto cached = cache.find(key)) return *std::move(cached);
   std::string image = compile(source, architecture).image;
   ++compilations;
@@ -78,15 +95,23 @@ void Kernel::launch_with(const Launch& launch, std::span<const std::byte> params
 }
 
 void preload(const Gpu& gpu, std::span<const KernelSource> sources) {
-  std::atomic<std::size_t> next{0};
-  const auto work = [&] {
-    for (std::size_t i = next++; i < sources.size(); i = next++) function_for(gpu, sources[i]);
-  };
-  const std::size_t threads =
-      std::min<std::size_t>(sources.size(), std::max(1U, std::thread::hardware_concurrency()));
-  std::vector<std::future<void>> workers(threads);
-  for (auto& worker : workers) worker = std::async(std::launch::async, work);
-  for (auto& worker : workers) worker.get();
+  side_by_side(sources, [&](const KernelSource& source) { function_for(gpu, source); });
+}
+
+int precompile(const GpuFacts& gpu, std::span<const KernelSource> sources) {
+  const DiskCache cache = DiskCache::from_environment();
+  const std::string architecture = gpu.architecture();
+  std::atomic<int> compiled{0};
+  side_by_side(sources, [&](const KernelSource& source) {
+    const std::string key = key_of(source, architecture);
+    if (cache.find(key)) return;
+    image_for(source, architecture);
+    ++compiled;
+    require<DeviceError>(cache.find(key).has_value(),
+                         "the kernel cache {:?} cannot be written; set EXPERTILE_CACHE_DIR",
+                         cache.folder().string());
+  });
+  return compiled;
 }
 
 int compilation_count() { return compilations; }

@@ -46,6 +46,10 @@ class Kernel {
 /// afterwards is a look-up.
 void preload(const Gpu& gpu, std::span<const KernelSource> sources);
 
+/// Likewise, but only into the disk cache, for a GPU that need not be there. Returns how many it
+/// compiled, and throws a DeviceError unless the cache then has them all.
+int precompile(const GpuFacts& gpu, std::span<const KernelSource> sources);
+
 /// How many kernels this process has compiled.
 int compilation_count();
 

@@ -27,7 +27,8 @@ FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def wide_model(family="deepseek_v3", dtype=torch.bfloat16, width=WIDTH):
-    return small_model(family, dtype, hidden_size=HIDDEN, moe_intermediate_size=width)
+    widths = {"intermediate_size": width, "moe_intermediate_size": width}
+    return small_model(family, dtype, hidden_size=HIDDEN, **widths)
 
 
 def float64_block_of(model, tensors):
@@ -161,7 +162,7 @@ def save_recoded(model, folder, recode, config, **options):
     model.save_pretrained(folder, **options)
     stored, dense = {}, load_file(folder / FILE)
     for name, tensor in dense.items():
-        if "experts." in name:
+        if "experts." in name and not name.endswith("bias"):
             tensors, dense[name] = recode(name, tensor)
             stored |= tensors
         else:
@@ -211,20 +212,36 @@ def test_deepseek_v4_has_mxfp4_experts_beside_an_fp8_shared_one(tmp_path, device
         tensors = {name: codes, name.removesuffix("weight") + "scale": scales}
         return tensors, as_transformers_decodes(codes, scales)
 
-    block = save_recoded(wide_model(), tmp_path, recode, FP8_CONFIG | {"scale_fmt": "ue8m0"})
+    config = FP8_CONFIG | {"scale_fmt": "ue8m0"}
+    block = save_recoded(wide_model("deepseek_v4"), tmp_path, recode, config)
     assert_matches(tmp_path, block, device)
 
 
-def test_blocks_as_gpt_oss_stores_them(tmp_path, device):
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_modelopt_keeps_transposed_stacks_transposed(tmp_path, device, family):
     def recode(name, weight):
-        quantized = et.quantize(weight, "mxfp4")
+        quantized = et.quantize(weight.mT.flatten(0, 1))
+        codes, scales, values = (
+            tensor.unflatten(0, (len(weight), -1)).mT.contiguous()
+            for tensor in (quantized.codes, quantized.scales, quantized.dequantize())
+        )
+        endings = {"": codes, "_weight_scale": scales, "_weight_scale_2": quantized.global_scale}
+        endings["_input_scale"] = torch.ones(())
+        return {name + ending: tensor for ending, tensor in endings.items()}, values
+
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    assert_matches(tmp_path, save_recoded(wide_model(family), tmp_path, recode, config), device)
+
+
+def test_gpt_oss(tmp_path, device):
+    def recode(name, weight):
+        quantized = et.quantize(weight.mT, "mxfp4")
         blocks, scales = quantized.codes.unflatten(-1, (-1, 16)), quantized.scales
         tensors = {name + "_blocks": blocks, name + "_scales": scales}
-        return tensors, convert_moe_packed_tensors(blocks, scales).mT
+        return tensors, convert_moe_packed_tensors(blocks, scales)
 
     config = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    model = wide_model("qwen3_moe")
-    block = save_recoded(model, tmp_path, recode, config, save_original_format=False)
+    block = save_recoded(wide_model("gpt_oss", width=96), tmp_path, recode, config)
     assert_matches(tmp_path, block, device)
 
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / FILE).items()}
