@@ -45,7 +45,8 @@ __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
         if (kWidth > 64 && step > 0 && work.end_stage == -step) break;
         if (scales.change_at(block * kStepsPerBlock + step)) {
           scales.move_to(packed, step);
-          scales.convert(sums.values);
+#pragma unroll
+          for (int u = 0; u < kUnits; ++u) scales.convert(sums.values, u);
         }
         uint32_t weights[kSteps][kUnits][4];
 #pragma unroll

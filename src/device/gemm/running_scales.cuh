@@ -53,15 +53,18 @@ class RunningScales {
     }
   }
 
-  /// Follows `move_to`.
+  /// Follows `move_to`, for each unit.
   template <int kCount>
-  __device__ __forceinline__ void convert(float (&sums)[kUnits][kCount]) const {
-    if constexpr (ScalesSums<Unit>) multiply(sums, factors_);
+  __device__ __forceinline__ void convert(float (&sums)[kUnits][kCount], int unit) const {
+    if constexpr (ScalesSums<Unit>) multiply(sums[unit], factors_[unit]);
   }
 
   template <int kCount>
   __device__ __forceinline__ void finish(float (&sums)[kUnits][kCount]) const {
-    if constexpr (ScalesSums<Unit>) multiply(sums, present_);
+    if constexpr (ScalesSums<Unit>) {
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) multiply(sums[u], present_[u]);
+    }
   }
 
  private:
@@ -71,13 +74,9 @@ class RunningScales {
   }
 
   template <int kCount>
-  __device__ __forceinline__ static void multiply(float (&sums)[kUnits][kCount],
-                                                  const float2 (&factors)[kUnits]) {
+  __device__ __forceinline__ static void multiply(float (&sums)[kCount], float2 factors) {
 #pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[u][i] *= i % 4 < 2 ? factors[u].x : factors[u].y;
-    }
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] *= i % 4 < 2 ? factors.x : factors.y;
   }
 
   float2 present_[kUnits];

@@ -43,9 +43,15 @@ class WgmmaMultiplier {
         if (rescales) scales_.move_to(packed_, first_step(group));
         if (!last && first_step(group + 1) == 0) fetch(slot, block_of(group + 1));
         if (last && kLookAhead && more) open_stage();
-        if (rescales) convert_sums(group);
-        start_products(slot, group);
-        if (group > 0 && !rescales) wgmma_wait<1>();
+#pragma unroll
+        for (int first = 0; first < kUnits; first += kTurnUnits) {
+          if (rescales) {
+            if (group > 0 || first > 0) wgmma_wait<kTurns - 1>();
+            convert_sums(first);
+          }
+          start_products(slot, group, first);
+        }
+        if (group > 0 && !rescales) wgmma_wait<kTurns>();
         if (!last || kLookAhead) decode(last ? 0 : group + 1);
       }
       wgmma_wait<0>();
@@ -55,7 +61,8 @@ class WgmmaMultiplier {
         decode(0);
       }
     } while (stage < work.end_stage);
-    if constexpr (ScalesSums<Unit>) pin_sums();
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) pin_sums(u);
     scales_.finish(sums_.values);
   }
 
@@ -70,6 +77,12 @@ class WgmmaMultiplier {
           : (kUnits == 1 && kConfig.stage_blocks % 2 == 0 ? kStepsUnderOneScale<Unit> : 2);
   static constexpr int kGroups = kConfig.stage_blocks * kStepsPerBlock / kGroupSteps;
   static_assert(kGroups % 2 == 0, "the two sets of fragments alternate");
+
+  /// Sums can be rescaled only when the tensor cores have finished with them. So the units take
+  /// turns, and each is rescaled while the other's products run. ptxas serialises that where a
+  /// stage may be short.
+  static constexpr int kTurns = ScalesSums<Unit> && Problem::kWholeStages ? kUnits : 1;
+  static constexpr int kTurnUnits = kUnits / kTurns;
 
   /// Starting on the next stage before this one is given back keeps the tensor cores busy, but
   /// leaves fewer bytes in flight, which is what a narrow tile is short of. Without it, a
@@ -109,20 +122,21 @@ class WgmmaMultiplier {
     pin(fragments_[group % 2]);
   }
 
-  /// The tensor cores must have finished with the sums; another warpgroup fills that gap too.
-  __device__ __forceinline__ void convert_sums(int group) {
-    if (group > 0) wgmma_wait<0>();
-    pin_sums();
-    scales_.convert(sums_.values);
-    pin_sums();
-  }
-
-  __device__ __forceinline__ void pin_sums() {
+  __device__ __forceinline__ void convert_sums(int first) {
 #pragma unroll
-    for (int i = 0; i < kUnits * kWidth / 2; ++i) pin(sums_.values[i % kUnits][i / kUnits]);
+    for (int u = first; u < first + kTurnUnits; ++u) {
+      pin_sums(u);
+      scales_.convert(sums_.values, u);
+      pin_sums(u);
+    }
   }
 
-  __device__ __forceinline__ void start_products(int slot, int group) {
+  __device__ __forceinline__ void pin_sums(int unit) {
+#pragma unroll
+    for (int i = 0; i < (ScalesSums<Unit> ? kWidth / 2 : 0); ++i) pin(sums_.values[unit][i]);
+  }
+
+  __device__ __forceinline__ void start_products(int slot, int group, int first) {
     const SharedOperand tokens(pipe_.tokens[slot]);
     wgmma_fence();
 #pragma unroll
@@ -130,7 +144,7 @@ class WgmmaMultiplier {
       const uint64_t operand = tokens.descriptor(block_of(group) * sizeof(pipe_.tokens[0][0]) +
                                                  (first_step(group) + i) * kStepK * 2);
 #pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
+      for (int u = first; u < first + kTurnUnits; ++u) {
         Wgmma<kWidth>::template add<typename Unit::Element>(sums_.values[u],
                                                             fragments_[group % 2][i][u], operand);
       }
