@@ -78,10 +78,11 @@ class WgmmaMultiplier {
   static constexpr int kGroups = kConfig.stage_blocks * kStepsPerBlock / kGroupSteps;
   static_assert(kGroups % 2 == 0, "the two sets of fragments alternate");
 
-  /// Sums can be rescaled only when the tensor cores have finished with them. So the units take
-  /// turns, and each is rescaled while the other's products run. ptxas serialises that where a
-  /// stage may be short.
-  static constexpr int kTurns = ScalesSums<Unit> && Problem::kWholeStages ? kUnits : 1;
+  /// Sums can be rescaled only when the tensor cores have finished with them. Where that is needed
+  /// within a K block, the units take turns, and each is rescaled while the other's products run.
+  /// ptxas serialises that if a stage may be short.
+  static constexpr int kTurns =
+      kStepsUnderOneScale<Unit> < kStepsPerBlock && Problem::kWholeStages ? kUnits : 1;
   static constexpr int kTurnUnits = kUnits / kTurns;
 
   /// Starting on the next stage before this one is given back keeps the tensor cores busy, but
