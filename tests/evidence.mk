@@ -40,7 +40,8 @@ fuzz: build $(VENV)/test.installed
 	$(call sanitized,$(BUILD)-asan,$(ASAN),expertile_fuzz)
 	$(TESTED_PYTHON) tests/fuzz/seeds.py $(BUILD)-asan/corpus
 	cd $(BUILD)-asan && for parser in $(PARSERS); do \
-	  EXPERTILE_FUZZ=$$parser tests/expertile_fuzz corpus/$$parser -max_total_time=$(SECONDS) \
+	  TMPDIR=/dev/shm EXPERTILE_FUZZ=$$parser tests/expertile_fuzz corpus/$$parser \
+	    -max_total_time=$(SECONDS) -max_len=16384 \
 	    -timeout=10 -malloc_limit_mb=256 -rss_limit_mb=2048 -print_final_stats=1 $(ARGS) || exit; \
 	done
 

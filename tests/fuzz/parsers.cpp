@@ -10,8 +10,10 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <random>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "expertile/checkpoint.hpp"
 #include "expertile/error.hpp"
@@ -90,10 +92,45 @@ auto chosen_parser() {
   return parsers.at(name != nullptr ? name : "");
 }
 
+/// Replaces a name or a number by another of the text, or by a number at some limit. Unlike most
+/// changes of bytes that keeps the syntax, and so reaches the checks behind it.
+std::string with_a_word_replaced(std::string text, unsigned seed) {
+  constexpr auto kNumbers = std::to_array<std::string_view>(
+      {"0", "1", "2", "3", "-1", "64", "1048576", "2147483647", "4294967296", "9223372036854775807",
+       "-9223372036854775808"});
+  constexpr std::string_view kSeparators = " \n\":,[]{}()%";
+  std::minstd_rand random(seed);
+  const auto word = [&] {
+    const std::size_t place = random() % text.size();
+    const std::size_t first = text.find_last_of(kSeparators, place) + 1;
+    return std::pair(first, std::min(text.find_first_of(kSeparators, first), text.size()) - first);
+  };
+  const auto is_number = [&](std::size_t first) {
+    return text[first] >= '0' && text[first] <= '9';
+  };
+  const auto [first, length] = word();
+  auto other = word();
+  for (int i = 0; i < 8 && is_number(other.first) != is_number(first); ++i) other = word();
+  const bool limit = is_number(first) && random() % 2 == 0;
+  return text.replace(first, length,
+                      limit ? kNumbers.at(random() % kNumbers.size())
+                            : std::string_view(text).substr(other.first, other.second));
+}
+
 }  // namespace
 }  // namespace expertile
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
+extern "C" std::size_t LLVMFuzzerMutate(char* data, std::size_t size, std::size_t room);
+
+extern "C" [[gnu::visibility("default")]] std::size_t LLVMFuzzerCustomMutator(char* data,
+                                                                              std::size_t size,
+                                                                              std::size_t room,
+                                                                              unsigned seed) {
+  if (size == 0 || seed % 4 == 0) return LLVMFuzzerMutate(data, size, room);
+  return expertile::with_a_word_replaced({data, size}, seed).copy(data, room);
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const auto parse = expertile::chosen_parser();
   try {
@@ -102,3 +139,4 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   }
   return 0;
 }
+// NOLINTEND(readability-identifier-naming)
