@@ -7,6 +7,7 @@
 #include "expertile/checkpoint.hpp"
 #include "io/layer.hpp"
 #include "ops/encoding.hpp"
+#include "ops/floats.hpp"
 
 namespace expertile {
 namespace {
@@ -81,7 +82,10 @@ void round_to(Format format, Projection& projection, Device device) {
     return;
   }
   const auto& first = std::get<Tensor>(matrices.front());
-  const Tensor staged = Tensor::empty(first.dtype(), first.shape(), device);
+  // In float16, NVFP4's factor overflows for small weights, and their blocks would be lost.
+  const bool widens = format == Format::kNvfp4 && first.dtype() == DType::kFloat16;
+  const Tensor staged =
+      Tensor::empty(widens ? DType::kFloat32 : first.dtype(), first.shape(), device);
   const QuantizedShapes shapes =
       quantized_shapes({std::ssize(matrices), first.shape()[0], first.shape()[1]}, format);
   const Tensor codes = Tensor::empty(shapes.codes_dtype, shapes.codes, device);
@@ -89,7 +93,9 @@ void round_to(Format format, Projection& projection, Device device) {
   const Tensor global_scales = Tensor::empty(DType::kFloat32, shapes.global_scale, device);
   for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
     const Tensor rows = std::get<Tensor>(matrices[i]).to(Device::cpu());
-    api::backend_of(device).copy_bytes(staged.data(), rows.data(), rows.bytes(), {});
+    const std::vector<float> wide = widens ? ops::floats_of(rows) : std::vector<float>();
+    api::backend_of(device).copy_bytes(staged.data(), widens ? wide.data() : rows.data(),
+                                       staged.bytes(), {});
     quantize(staged, QuantizedTensor(codes[i], scales[i], global_scales[i], format));
   }
   synchronize(device);

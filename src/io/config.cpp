@@ -95,7 +95,9 @@ Activation read_activation(const Json& model, const Family& family) {
 
 Routing read_routing(const Json& model, const Family& family, int experts) {
   Routing routing = family.routing;
-  if (const Json value = model[family.renormalize_key]) routing.renormalize = value.boolean();
+  const Json renormalize = model[family.renormalize_key];
+  if (renormalize) routing.renormalize = renormalize.boolean();
+  if (renormalize.is_null()) routing.renormalize = false;  // Python takes None for false.
   if (const Json value = model[family.scale_key]) routing.scale = value.finite_float();
   const Json method = model[family.method_key];
   if (family.always_groups || (method && method.one_of(kMethods) != "greedy")) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -223,6 +224,19 @@ Tensor read_codes(const StoredTensor& codes, const ModuleShape& shape, const Dia
   return codes.view_as(own.codes_dtype, bytes);
 }
 
+/// Words look alike whatever the width of the integers in them. Only `stated` tells it.
+void check_stated_columns(const StoredTensor& stated, std::int64_t columns) {
+  const Tensor extents = stated.of({DType::kInt64, DType::kInt32}, "a shape").view();
+  const std::size_t bytes = size_of(extents.dtype());
+  std::int64_t last = 0;  // The file is little-endian, as we are.
+  if (extents.size() > 0) {
+    std::memcpy(&last, extents.data_as<std::byte>() + extents.bytes() - bytes, bytes);
+  }
+  if (last != columns) {
+    stated.refuse(fmt::format("gives {} columns, expected {} for codes of 4 bits", last, columns));
+  }
+}
+
 /// The shape that the scales of a module must have.
 Shape scales_shape(const StoredTensor& scales, const ModuleShape& shape, Format format) {
   Shape own = quantized_shapes({shape.rows, shape.columns}, format).scales;
@@ -270,8 +284,10 @@ std::vector<StoredMatrix> read_quantized(Shards& shards, const std::string& modu
   }
   const Scales scales(stored_scales.shaped(scales_shape(stored_scales, shape, format)), format);
   if (scans_scales) scales.check_finite();
-  // It repeats what the other shapes have told.
-  if (shards.contains(module + ".weight_shape")) shards.at(module + ".weight_shape");
+  if (shards.contains(module + ".weight_shape")) {
+    const StoredTensor& stated = shards.at(module + ".weight_shape");
+    if (format == Format::kInt4) check_stated_columns(stated, shape.columns);
+  }
   const std::vector<float> global_scales =
       dialect.global_scale == nullptr ? std::vector(matrix_count(shape), 1.0F)
                                       : read_global_scales(shards.at(module + dialect.global_scale),

@@ -20,8 +20,8 @@ struct ExpertNames {
   std::string_view gate;  ///< Empty if the experts have none.
   std::string_view up;    ///< Empty if its rows are in the gate's module.
   std::string_view down;
-  bool interleaved =
-      false;  ///< There, the rows of gate and up alternate; else the gate's come first.
+  /// There, the rows of gate and up alternate; else the gate's come first.
+  bool interleaved = false;
   bool transposed = false;  ///< Stacks are [E, K, N].
 };
 

@@ -101,6 +101,8 @@ Json Json::read(const fs::path& file) { return parse(MappedFile(file).bytes(), f
 
 Json::operator bool() const { return missing_.empty() && !nearest_->is_null(); }
 
+bool Json::is_null() const { return missing_.empty() && nearest_->is_null(); }
+
 bool Json::empty() const { return !*this || nearest_->empty(); }
 
 bool Json::equals(std::string_view json) const {

@@ -20,7 +20,7 @@ inline constexpr std::size_t kMaxJsonBytes = 256'000'000;
 inline constexpr std::size_t kMaxJsonValues = 4'000'000;
 inline constexpr int kMaxJsonDepth = 64;
 
-/// A place in a document, which may be absent. Null counts as absent, as it does in Python.
+/// A place in a document, which may be absent. Null counts as absent.
 class Json {
  public:
   /// `text` is an object, from `file`. Python's NaN, Infinity and -Infinity become strings.
@@ -28,6 +28,8 @@ class Json {
   static Json read(const std::filesystem::path& file);
 
   explicit operator bool() const;
+  /// Whether it is absent by being null.
+  bool is_null() const;
   /// Absent, or a list or object with nothing in it.
   bool empty() const;
   /// Compares with a value written as JSON.

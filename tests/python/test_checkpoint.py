@@ -163,6 +163,7 @@ def test_modelopt_export(tmp_path, device, family):
         ),
         ("deepseek_v2", {"n_shared_experts": 0}),
         ("deepseek_v3", {"norm_topk_prob": False, "routed_scaling_factor": 2.827}),
+        ("deepseek_v3", {"norm_topk_prob": None}),
         ("mixtral", {"hidden_act": "gelu"}),
         ("qwen2_moe", {"norm_topk_prob": True}),
         ("nemotron_h", {"n_group": 4, "topk_group": 2}),
@@ -173,6 +174,7 @@ def test_modelopt_export(tmp_path, device, family):
         "groups",
         "no shared expert",
         "plain sigmoids",
+        "null is false",
         "gelu",
         "renormalised",
         "groups with no gate",
@@ -314,6 +316,35 @@ def test_with_fp8_a_dense_shared_expert_runs_exactly(tmp_path, cuda):
     block = save_nvfp4(small_model("qwen2_moe"), tmp_path, 1, ignore=["re:.*shared_expert"])
     moe = et.MoE.from_checkpoint(tmp_path, layer=1, device=cuda, activations="fp8")
     assert row_errors(moe(tokens().to(cuda)), block, tokens()).mean() < 0.05
+
+
+def test_small_float16_weights_are_quantised_as_finely_as_float32_ones(tmp_path, device):
+    model = small_model("qwen3_moe", torch.float16)
+    stored = block_of(model, 1).experts.requires_grad_(False)
+    for weight in stored.parameters():
+        weight.normal_(std=0.002)
+    model.save_pretrained(tmp_path)
+    weights = (*stored.gate_up_proj.chunk(2, dim=1), stored.down_proj)
+    expected = et.Experts(*(et.quantize(weight.float().to(device)) for weight in weights))
+    experts = et.Experts.from_checkpoint(tmp_path, layer=1, device=device, quantize="nvfp4")
+    x = tokens().to(device)
+    choices = et.route(x[:, : experts.count], et.Routing(top_k=2))
+    assert expected(x, *choices).any()
+    assert torch.equal(experts(x, *choices), expected(x, *choices))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_words_of_int8_are_not_decoded_as_int4(tmp_path, dtype):
+    tensors = {}
+    for module, columns in (("int4", 256), ("int8", 128)):
+        tensors[f"{module}.weight_packed"] = torch.zeros(8, 32, dtype=torch.int32)
+        tensors[f"{module}.weight_scale"] = torch.ones(8, 1)
+        tensors[f"{module}.weight_shape"] = torch.tensor([8, columns], dtype=dtype)
+    save_file(tensors, tmp_path / "model.safetensors")
+    checkpoint = et._core.Checkpoint(tmp_path)
+    assert torch.equal(checkpoint.read("int4.weight"), torch.full((8, 256), -8.0))
+    with pytest.raises(et.CheckpointError, match="weight_shape gives 128 columns, expected 256"):
+        checkpoint.read("int8.weight")
 
 
 def test_a_model_saved_without_its_head(tmp_path):
