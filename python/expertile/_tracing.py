@@ -23,6 +23,9 @@ class Immutable:
         _alive[self._handle] = self
         return self
 
+    def __copy__(self: T) -> T:
+        return self
+
     def __deepcopy__(self: T, memo: object) -> T:
         return self
 

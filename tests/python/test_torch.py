@@ -147,6 +147,7 @@ def test_modules_compiled_one_by_one_keep_their_own_layers():
 def test_a_module_is_copied_and_printed_and_warns_of_its_state():
     module = expertile.torch.Module(Layer.random().build())
     assert copy.deepcopy(module).layer is module.layer
+    assert copy.copy(module.layer) is module.layer  # Another would outlive its number in graphs.
     assert "Module(MoE(routing=" in repr(module)
     with pytest.warns(UserWarning, match="lacks the packed weights"):
         assert not module.state_dict()
