@@ -105,8 +105,8 @@ class Activator {
   }
 
  private:
-  static constexpr int kVectors =
-      32;  ///< So that the evaluator's values stay in the nearest cache.
+  /// So that the evaluator's values stay in the nearest cache.
+  static constexpr int kVectors = 32;
 
   /// One strip of channels, for some of the group's rows.
   struct Piece {

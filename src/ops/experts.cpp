@@ -8,7 +8,7 @@
 namespace expertile {
 namespace {
 
-constexpr Names<Activations, 2> kPrecisions{"Experts: activations", {"exact", "fp8"}};
+constexpr Names<Activations, 2> kActivations{"Experts: activations", {"exact", "fp8"}};
 
 /// Far above any real model, and low enough that kernels index within a matrix in 32 bits.
 constexpr std::int64_t kMaxWidth = std::int64_t{1} << 17;
@@ -54,7 +54,7 @@ Description describe_projection(std::string_view name, const Projection& project
 
 }  // namespace
 
-Activations parse_activations(std::string_view text) { return kPrecisions.parse(text); }
+Activations parse_activations(std::string_view text) { return kActivations.parse(text); }
 
 ops::ExpertsSpec ops::describe_experts(const ExpertWeights& weights,
                                        const ExpertsOptions& options) {

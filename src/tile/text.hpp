@@ -1,5 +1,5 @@
-// Filling the "{}" of a message or of a line of CUDA. Other braces are plain text. Header-only fmt
-// would double the time that each file of this folder takes to compile.
+// Filling the "{}" of a message or of a line of CUDA. Other braces are plain text. With fmt, each
+// brace of the CUDA would have to be doubled.
 #pragma once
 
 #include <concepts>
