@@ -6,7 +6,7 @@ from expertile._arguments import wrong_type
 from expertile._call import Call
 from expertile._frameworks import Array, dtype_name
 from expertile._quantize import QuantizedTensor, Weight, WeightView, finished_weight
-from expertile._tracing import Immutable, is_traced, operators
+from expertile._tracing import Immutable, is_traced, mark_written, operators
 
 _OUT_DTYPES = ("float16", "bfloat16", "float32")
 
@@ -95,7 +95,7 @@ def _dispatch(
     if not lefts:
         return []
     arrays = [_main_array(each) for each in (*lefts, *rights) if not isinstance(each, PackedTensor)]
-    if not is_traced(*arrays):
+    if not is_traced(*arrays, *(outs or ())):
         return multiply(lefts, rights, outs, dtype, offsets)
 
     shapes = [_product_shape(a, b) for a, b in zip(lefts, rights, strict=True)]
@@ -136,6 +136,7 @@ def multiply(
         native.run(call)
     else:
         native.run_stack(call, call.view("offsets", offsets))
+    mark_written(outs or ())
     return results
 
 

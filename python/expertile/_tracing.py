@@ -1,6 +1,7 @@
 """When a call must go through PyTorch's dispatcher, and how our objects get through it."""
 
 import sys
+from collections.abc import Iterable
 from itertools import count
 from types import ModuleType
 from typing import Any, TypeVar
@@ -49,6 +50,14 @@ def is_traced(*arrays: object) -> bool:
     for array in arrays:
         traced = traced or (getattr(array, "requires_grad", False) and torch.is_grad_enabled())
     return traced and all(array is None or isinstance(array, torch.Tensor) for array in arrays)
+
+
+def mark_written(arrays: Iterable[object]) -> None:
+    """Lets autograd notice that arrays which it may have saved have been overwritten."""
+    torch = sys.modules.get("torch")
+    for array in arrays:
+        if torch is not None and isinstance(array, torch.Tensor):
+            torch.autograd.graph.increment_version(array)
 
 
 def operators() -> ModuleType:

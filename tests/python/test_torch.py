@@ -137,6 +137,19 @@ def test_a_compiled_product_writes_to_out():
     assert_same(out, et.grouped_gemm(a, b, out_dtype=torch.float32))
 
 
+def test_autograd_learns_that_out_was_overwritten():
+    a, b = samples.normal(7, HIDDEN), samples.normal(8, HIDDEN)
+    saved, trained = torch.zeros(7, 8), torch.ones(7, 8, requires_grad=True)
+    loss = (saved * trained).sum()
+    et.grouped_gemm(a, b, saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    et.grouped_gemm(a, b, 2 * trained).sum().backward()
+    assert not trained.grad.any()
+    with torch.inference_mode():
+        assert_same(et.grouped_gemm(a, b, torch.zeros(7, 8)), saved)
+
+
 def test_modules_compiled_one_by_one_keep_their_own_layers():
     layers = [Layer.random().build() for _ in range(12)]  # More than PyTorch would recompile for.
     x = samples.normal(7, HIDDEN)
