@@ -40,6 +40,10 @@ DIALECTS = [
         },
     ),
     (
+        {"quant_method": "compressed-tensors", "format": "pack-quantized"},
+        {"weight_packed": ("I32", 32, 4), "weight_scale": ("F16", 32, 1)},
+    ),
+    (
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
         {"weight": ("F8_E4M3", 32, 32), "weight_scale_inv": ("F32", 1, 1)},
     ),
