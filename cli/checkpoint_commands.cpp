@@ -32,8 +32,11 @@ void obey_caught_signal() {
   std::raise(caught_signal);
 }
 
+/// The parser has insisted on it.
+std::string required(const std::optional<std::string>& argument) { return argument.value_or(""); }
+
 std::vector<int> chosen_layers(const Options& options) {
-  return options.layer ? std::vector{*options.layer} : moe_layers(*options.checkpoint);
+  return options.layer ? std::vector{*options.layer} : moe_layers(required(options.checkpoint));
 }
 
 Inspection inspect_layer(const std::string& checkpoint, int layer) {
@@ -68,19 +71,20 @@ void quantize(const Options& options) {
   };
   hold_back_signals();
   try {
-    quantize_checkpoint(*options.checkpoint, *options.output, options.format, report);
+    quantize_checkpoint(required(options.checkpoint), required(options.output), options.format,
+                        report);
   } catch (...) {
     obey_caught_signal();
     throw;
   }
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  options.json ? print_json(layers) : print_quantized(*options.output, elapsed.count());
+  options.json ? print_json(layers) : print_quantized(required(options.output), elapsed.count());
 }
 
 bool inspect(const Options& options) {
   std::vector<Inspection> layers;
   for (const int layer : chosen_layers(options)) {
-    layers.push_back(inspect_layer(*options.checkpoint, layer));
+    layers.push_back(inspect_layer(required(options.checkpoint), layer));
     if (!options.json) print_inspection(layers.back(), layers.size() == 1);
   }
   options.json ? print_json(layers) : print_totals(layers);
@@ -92,7 +96,7 @@ bool inspect(const Options& options) {
 void precompile(const Options& options) {
   int compiled = 0;
   for (const int layer : chosen_layers(options)) {
-    const LayerWeights weights = read_layer(*options.checkpoint, layer);
+    const LayerWeights weights = read_layer(required(options.checkpoint), layer);
     for (const std::string& architecture : options.architectures) {
       const Precompiled done = precompile(weights, architecture, options.activations);
       fmt::print("layer {} for {}: {} kernels, of which {} are new\n", layer, architecture,

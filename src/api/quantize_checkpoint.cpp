@@ -84,7 +84,7 @@ void plan_experts(io::Shards& shards, std::span<const io::ExpertModule>& modules
 Tensor as_float32(const Tied& modules) {
   const Shape& shape = modules[0].values().shape();
   Tensor all = Tensor::empty(DType::kFloat32, {std::ssize(modules), shape[0], shape[1]});
-  float* to = all.data_as<float>();
+  auto* to = all.data_as<float>();
   for (const Module& module : modules) {
     const Tensor aligned = Tensor::empty(module.values().dtype(), shape);
     const std::int64_t size = aligned.size();

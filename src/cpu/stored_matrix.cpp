@@ -26,10 +26,13 @@ constexpr std::array<Entry, 256> table_of_bytes(Make make) {
 
 constexpr auto kE4m3Values = table_of_bytes<float>(nvfp4::scale_value);
 
-template <Encoding kEncoding>
-constexpr auto kCodePairs = table_of_bytes<std::array<float, 2>>([](int pair) {
-  return std::array{nibble_value(kEncoding, pair % 16), nibble_value(kEncoding, pair / 16)};
-});
+constexpr auto code_pairs(Encoding encoding) {
+  return table_of_bytes<std::array<float, 2>>([encoding](int pair) {
+    return std::array{nibble_value(encoding, pair % 16), nibble_value(encoding, pair / 16)};
+  });
+}
+constexpr auto kE2m1Pairs = code_pairs(Encoding::kNvfp4);
+constexpr auto kInt4Pairs = code_pairs(Encoding::kInt4);
 
 /// Eight bytes that lie `step` apart.
 std::uint64_t load_codes(const std::byte* first, std::int64_t step) {
@@ -294,8 +297,7 @@ void StoredMatrix::pack_dense(const Region& region, const PanelRows& to) const {
 void StoredMatrix::decode(std::int64_t row, std::int64_t first_block, std::int64_t blocks,
                           float* to) const {
   const ScaleRow scales = scale_row(row);
-  const auto& pairs =
-      is_int4(encoding_) ? kCodePairs<Encoding::kInt4> : kCodePairs<Encoding::kNvfp4>;
+  const auto& pairs = is_int4(encoding_) ? kInt4Pairs : kE2m1Pairs;
   for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
     const float scale = encoding_ == Encoding::kNvfp4
                             ? kE4m3Values[scales[block]]

@@ -56,6 +56,21 @@ TEST_F(LayerKernels, WithEveryOption) {
   expect_clean(sources);
 }
 
+// These differ from NVFP4 only in the main loop, where registers are shortest in the widest tile.
+TEST_F(LayerKernels, OtherFormats) {
+  for (const jit::GpuFacts& gpu : {h100(), l40()}) {
+    std::vector<jit::KernelSource> sources;
+    for (const Encoding encoding : {Encoding::kMxfp4, Encoding::kInt4, Encoding::kFp8}) {
+      const cuda::WeightShape shape{encoding, 2880, gpu.runs_wgmma() ? 2816 : 2880};
+      const cuda::TilePair widest = cuda::candidate_tiles(shape, shape, gpu).back();
+      const cuda::GemmSpec spec{cuda::GemmRole::kDown, shape, DType::kBFloat16, widest.down};
+      sources.push_back(spec.source());
+      if (gpu.runs_wgmma()) sources.push_back(cuda::PackedWeights::source(shape));
+    }
+    expect_clean(sources, gpu);
+  }
+}
+
 TEST_F(LayerKernels, Router) {
   expect_clean(cuda::Router::sources({.experts = 256}, 7168, h100()));
   expect_clean(cuda::Router::sources({.experts = 60, .gates_shared = true}, 2896, h100()));

@@ -55,17 +55,18 @@ struct alignas(64) CodeTable {
 #endif
 };
 
-template <Encoding kEncoding>
-inline constexpr CodeTable kCodeTable = [] {
+constexpr CodeTable code_table(Encoding encoding) {
   CodeTable table{};
   for (int code = 0; code < 16; ++code) {
-    const float value = (is_fp4(kEncoding) ? 2.0F : 1.0F) * nibble_value(kEncoding, code);
+    const float value = (is_fp4(encoding) ? 2.0F : 1.0F) * nibble_value(encoding, code);
     table.floats[code] = value;
     table.halves[code] = table.halves[code + 16] = bit_cast<std::uint32_t>(value) >> 16;
     table.bytes[code] = static_cast<std::int8_t>(value);
   }
   return table;
-}();
+}
+inline constexpr CodeTable kE2m1Table = code_table(Encoding::kNvfp4);
+inline constexpr CodeTable kInt4Table = code_table(Encoding::kInt4);
 
 template <Encoding kEncoding>
 struct BlocksOf {
@@ -80,7 +81,7 @@ struct BlocksOf {
 struct Nvfp4Format : BlocksOf<Encoding::kNvfp4>, CodeTable {
   static constexpr bool kHasPairs = true;
 
-  constexpr Nvfp4Format() : CodeTable(kCodeTable<Encoding::kNvfp4>) {}
+  constexpr Nvfp4Format() : CodeTable(kE2m1Table) {}
 
   static HWY_INLINE Floats scales(const std::byte* group, int strip) {
     const Words stored = hn::PromoteTo(kWords, load_units<std::uint8_t>(group, strip));
@@ -95,8 +96,7 @@ class GroupsOf32Format : public BlocksOf<Encoding::kMxfp4>, public CodeTable {
   static constexpr bool kHasPairs = true;
 
   explicit GroupsOf32Format(Encoding encoding)
-      : CodeTable(is_fp4(encoding) ? kCodeTable<Encoding::kNvfp4> : kCodeTable<Encoding::kInt4>),
-        encoding_(encoding) {}
+      : CodeTable(is_fp4(encoding) ? kE2m1Table : kInt4Table), encoding_(encoding) {}
 
   PanelLayout layout() const { return {encoding_, kPanelStrips * kLanes}; }
 
