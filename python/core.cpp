@@ -168,8 +168,9 @@ void bind_experts(nb::module_& module) {
   const auto from_checkpoint = [](const std::filesystem::path& folder, std::optional<int> layer,
                                   std::string_view device, const Part& experts, const Part& width,
                                   std::optional<std::string_view> format,
-                                  std::string_view activations) {
-    const ExpertsOptions options{.device = Device::parse(device),
+                                  std::string_view activations, bool batch_invariant) {
+    const ExpertsOptions options{.batch_invariant = batch_invariant,
+                                 .device = Device::parse(device),
                                  .activations = parse_activations(activations)};
     const auto quantize = format ? std::optional(parse_format(*format)) : std::nullopt;
     return Experts(read_experts(folder, layer, {experts, width, quantize, *options.device}),
@@ -201,9 +202,11 @@ void bind_checkpoint(nb::module_& module) {
 
 void bind_moe(nb::module_& module) {
   const auto from_checkpoint = [](const std::filesystem::path& folder, std::optional<int> layer,
-                                  std::string_view device, std::string_view activations) {
-    return MoE::from_checkpoint(folder, layer, Device::parse(device),
-                                parse_activations(activations));
+                                  std::string_view device, std::string_view activations,
+                                  bool batch_invariant) {
+    return MoE(read_layer(folder, layer), {.batch_invariant = batch_invariant,
+                                           .device = Device::parse(device),
+                                           .activations = parse_activations(activations)});
   };
   nb::class_<RouterExtras>(module, "RouterExtras")
       .def(nb::init<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>());

@@ -137,6 +137,7 @@ class Experts:
         width: Part,
         quantize: str | None,
         activations: str,
+        batch_invariant: bool,
         /,
     ) -> Experts: ...
     def run(self, x: _Array, ids: _Array, weights: _Array, /) -> _Array: ...
@@ -168,7 +169,12 @@ class MoE:
     ) -> None: ...
     @staticmethod
     def from_checkpoint(
-        folder: PathLike[str], layer: int | None, device: str, activations: str, /
+        folder: PathLike[str],
+        layer: int | None,
+        device: str,
+        activations: str,
+        batch_invariant: bool,
+        /,
     ) -> MoE: ...
     def run(self, x: _Array, token_ids: _Array | None, /) -> _Array: ...
     def run_with_aux(self, x: _Array, token_ids: _Array | None, /) -> tuple[_Array, ...]: ...

@@ -87,6 +87,7 @@ class Experts(Immutable):
         experts_part: tuple[int, int] = (0, 1),
         width_part: tuple[int, int] = (0, 1),
         activations: str = "exact",
+        batch_invariant: bool = False,
     ) -> "Experts":
         """The routed experts of one layer. The other arguments are those of `MoE.from_checkpoint`.
 
@@ -102,6 +103,7 @@ class Experts(Immutable):
             _part(operation, "width_part", width_part),
             None if quantize is None else instance(operation, "quantize", quantize, str),
             instance(operation, "activations", activations, str),
+            flag(operation, "batch_invariant", batch_invariant),
         )
         return cls._wrap(native)
 

@@ -2,7 +2,7 @@ from os import PathLike
 from typing import Literal, NamedTuple, overload
 
 from expertile import _core
-from expertile._arguments import instance
+from expertile._arguments import flag, instance
 from expertile._call import finished_view, optional_view
 from expertile._experts import Experts, checkpoint_place
 from expertile._frameworks import Array
@@ -78,6 +78,7 @@ class MoE(Immutable):
         device: object = None,
         *,
         activations: str = "exact",
+        batch_invariant: bool = False,
     ) -> "MoE":
         """One layer of a Hugging Face checkpoint, quantised or not.
 
@@ -86,6 +87,7 @@ class MoE(Immutable):
             layer: By default, the first that has experts.
             device: "cpu", "cuda", "cuda:N" or a `torch.device`; by default, `default_device()`.
             activations: As for `Experts`.
+            batch_invariant: As for `Experts`.
 
         Raises:
             CheckpointError: A file or tensor is missing, damaged or not supported.
@@ -94,6 +96,7 @@ class MoE(Immutable):
         native = _core.MoE.from_checkpoint(
             *checkpoint_place(operation, folder, layer, device),
             instance(operation, "activations", activations, str),
+            flag(operation, "batch_invariant", batch_invariant),
         )
         moe = cls.__new__(cls)
         moe._native = native

@@ -44,6 +44,13 @@ def test_plain(tmp_path, device, family, published_names):
     assert_matches(tmp_path, float64_block(model, 1), device)
 
 
+def test_batch_invariant(tmp_path, device):
+    small_model("mixtral").save_pretrained(tmp_path)
+    moe = et.MoE.from_checkpoint(tmp_path, device=device, batch_invariant=True)
+    x = torch.randn(3000, moe.hidden_size).to(device, torch.bfloat16)
+    assert torch.equal(moe(x)[:20], torch.cat([moe(row) for row in x[:20].split(1)]))
+
+
 def test_float16(tmp_path, device):
     model = small_model("mixtral", torch.float16)
     model.save_pretrained(tmp_path)
