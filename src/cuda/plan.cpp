@@ -32,7 +32,12 @@ constexpr double kSortNanoseconds = 2500;
 constexpr double kClaimNanoseconds = 1400;  ///< The least from one of a block's tiles to the next.
 constexpr double kEpilogueNanoseconds = 6;  ///< For each unit and token of a tile.
 constexpr double kStartNanoseconds = 14;    ///< For each token that a tile may have: cold code.
+/// Of a tile, for each token that it has room for and lacks: the gather still spends instructions.
+constexpr double kAbsentTokenShare = 0.0005;
 constexpr int kMostUsefulStages = 6;
+/// Of a last wave's idle time, after a handover: its own spans must still wait for it.
+constexpr double kUnfilledShare = 0.25;
+constexpr double kSmallCopySlowdown = 1.02;  ///< Of memory, without bulk copies.
 
 /// Some experts' share of a batch, on average.
 struct Spans {
@@ -98,21 +103,24 @@ double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, cons
   const double tiles = spans.count * ceil_div(shape.units(), config.units());
   const double width =
       std::min<double>(spans.rows / spans.count + config.token_step / 2.0, config.tokens);
-  const double tile = std::max(shape.k_blocks() * block_nanoseconds(config, shape.format, width) +
-                                   kEpilogueNanoseconds * config.units() * width,
-                               sorted ? kClaimNanoseconds / config.blocks_per_sm : 0);
+  const double work = shape.k_blocks() * block_nanoseconds(config, shape.format, width) *
+                          (1 + kAbsentTokenShare * (config.tokens - width)) +
+                      kEpilogueNanoseconds * config.units() * width;
+  const double tile = std::max(work, sorted ? kClaimNanoseconds / config.blocks_per_sm : 0);
   const double sms = gpu.multiprocessors;
   const int stages = config.stages(unit_bytes(shape.format)) * config.blocks_per_sm;
+  const double bytes = spans.experts * static_cast<double>(shape.bytes()) *
+                       (config.on_hopper() ? 1 : kSmallCopySlowdown);
   const double steady =
-      kernel_nanoseconds(tiles / sms * tile, spans.experts * static_cast<double>(shape.bytes()),
-                         std::min(stages, kMostUsefulStages), gpu);
+      kernel_nanoseconds(tiles / sms * tile, bytes, std::min(stages, kMostUsefulStages), gpu);
 
   const double resident = sms * config.blocks_per_sm;
   const double last_tiles = tiles - (std::ceil(tiles / resident) - 1) * resident;
   const double last_wave = tile * std::max(std::ceil(last_tiles / sms),
                                            config.warpgroups == 1 ? kLoneWarpgroupSlowdown : 1);
   const double idle = std::max(0.0, last_wave - steady * last_tiles / tiles);
-  return kStartNanoseconds * config.tokens + steady + (hands_over && tiles > resident ? 0 : idle);
+  return kStartNanoseconds * config.tokens + steady +
+         idle * (hands_over && tiles > resident ? kUnfilledShare : 1);
 }
 
 }  // namespace

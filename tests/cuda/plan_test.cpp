@@ -94,6 +94,7 @@ TEST(Plan, TilesFollowTheLoadOfAnExpert) {
   EXPECT_EQ(kQwen.tile_tokens(1024), 96);
   EXPECT_EQ(kQwen.tile_tokens(8192), 144);
   EXPECT_EQ(kDeepSeek.tile_tokens(1024), 96);
+  EXPECT_EQ(kDeepSeek.tile_tokens(1024, 1), 96);
   EXPECT_EQ(kDeepSeek.tile_tokens(8192, 1), 144);
 }
 
