@@ -66,12 +66,13 @@ test-triton: build $(VENV)/test.installed
 	  -p stand_in --confcutdir=. --device=$(DEVICE) -q -m interpreter $(ARGS) \
 	  $(patsubst %,unit/language/test_%.py,core block_pointer standard)
 
-# What a user of pip gets, in an environment that holds nothing else.
+# What a user of pip gets, in an environment that holds nothing else. This tests the packaging,
+# so it is built unoptimised, in a third of the time.
 test-pip:
 	$(PYTHON) -m venv --clear $(BUILD)/pip
-	$(BUILD)/pip/bin/pip install .
+	$(BUILD)/pip/bin/pip install . --config-settings cmake.build-type=None
 	$(BUILD)/pip/bin/python -I -c "import expertile; print(expertile.backends())"
-	$(BUILD)/pip/bin/expertile run --tokens 4
+	$(BUILD)/pip/bin/expertile run --tokens 4 --shape 256,128,8,2
 
 include tests/evidence.mk
 

@@ -8,6 +8,8 @@ target_link_libraries(expertile_test_support PUBLIC expertile_objects expertile_
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(expertile_tests ${test_sources})
 target_link_libraries(expertile_tests PRIVATE expertile_test_support GTest::gtest_main)
+# They take longer to compile than to run.
+target_compile_options(expertile_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 gtest_discover_tests(expertile_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 # The GPU's tests again, on the kernels that other GPUs get.
