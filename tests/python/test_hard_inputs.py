@@ -58,6 +58,13 @@ def test_sums_that_cancel_never_drift(device):
     assert torch.equal(results, first_column([72] * 6400, device))
 
 
+def test_a_clamp_is_applied(device):
+    """silu(4) * 4 is 15.71, where 144 would be right without it."""
+    experts = exact_experts(device, activation=et.clamped_swiglu(4))
+    y = experts(exact_tokens(1, device), *samples.first_expert(1, device))
+    assert torch.equal(y, first_column([15.712], device))
+
+
 def test_logits_are_read_through_their_strides(device):
     logits = torch.tensor([[1.0, 2, 3, 4, 99], [8, 7, 6, 5, 99]], device=device)[:, :4]
     assert et.route(logits, et.Routing(1))[0].tolist() == [[3], [0]]
