@@ -33,6 +33,7 @@ class GpuTiles : public GpuTest {
     const Device device = Device::cuda();
     const jit::Gpu gpu(0);
     const ops::ExpertsSpec spec = ops::describe_experts(weights, {.device = device});
+    if (!weights.gate) FAIL() << "expected gated experts";
     const ops::ExpertMatrices matrices{matrices_of(*weights.gate, kExperts),
                                        matrices_of(weights.up, kExperts),
                                        matrices_of(weights.down, kExperts)};

@@ -82,6 +82,7 @@ class CheckpointTest : public test::FolderTest {
 
   void expect_loads(const fs::path& from) const {
     const LayerWeights layer = read_layer(from);
+    if (!layer.experts.gate) FAIL() << "expected gated experts";
     for (const Projection* weights :
          {&*layer.experts.gate, &layer.experts.up, &layer.experts.down}) {
       for (int expert = 0; expert < kExperts; ++expert) {
@@ -129,6 +130,7 @@ TEST_F(CheckpointTest, EachMatrixKeepsItsOwnGlobalScale) {
   tensors[in_block("experts.1.up_proj.weight_scale_2")] = filled(DType::kBFloat16, {1}, 2);
   save();
   const ExpertWeights experts = read_layer(folder).experts;
+  if (!experts.gate) FAIL() << "expected gated experts";
   EXPECT_THAT(reference::values(experts.up, 1), Each(12));
   EXPECT_THAT(reference::values(*experts.gate, 1), Each(1.5));
   EXPECT_THAT(reference::values(experts.up, 2), Each(1.5));
