@@ -189,7 +189,8 @@ void write_safetensors(const std::filesystem::path& path, std::vector<RawTensor>
           "write_tensors: a tensor is named {}, which the format reserves", kMetadataKey);
   // Wide types go first, after a header padded to 8 bytes, so that every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const RawTensor& tensor) {
-    return tensor.bytes.bytes() / std::max<std::size_t>(tensor.shape.product(), 1);
+    const std::size_t count = tensor.shape.product();  // With none, it may be of any width.
+    return count == 0 ? std::numeric_limits<std::size_t>::max() : tensor.bytes.bytes() / count;
   });
 
   std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
