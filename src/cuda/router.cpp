@@ -19,6 +19,12 @@ constexpr std::array<device::TileConfig, 2> kTiles{
 constexpr int kInvariantParts = 4;
 static_assert(kInvariantParts >= kMostTerms && kTiles[0].stage_blocks == kTiles[1].stage_blocks);
 
+device::TileConfig fitted_logits(device::TileConfig config, const jit::GpuFacts& gpu) {
+  // Before sm_90, one warp's addresses for a wide stage outgrow its registers.
+  if (gpu.compute_capability < 90) config.weight_warps = config.warpgroups;
+  return fitted(config, gpu);
+}
+
 GemmSpec logits_spec(int logits, int hidden, DType dtype, const device::TileConfig& config) {
   const auto encoding =
       dtype == DType::kBFloat16 ? ops::Encoding::kBFloat16 : ops::Encoding::kFloat16;
@@ -33,7 +39,7 @@ std::vector<jit::KernelSource> Router::sources(const ops::SelectorSpec& selector
   std::vector<jit::KernelSource> all = Selector::sources(selector);
   for (const DType dtype : kTokenTypes) {
     for (const device::TileConfig& config : kTiles) {
-      all.push_back(logits_spec(logits, hidden, dtype, fitted(config, gpu)).source());
+      all.push_back(logits_spec(logits, hidden, dtype, fitted_logits(config, gpu)).source());
     }
   }
   all.push_back(
@@ -56,7 +62,8 @@ std::vector<Router::Product> Router::build_products(const ops::RouterSpec& spec,
   for (const DType dtype : kTokenTypes) {
     std::vector<Gemm> gemms;
     for (const device::TileConfig& config : kTiles) {
-      gemms.emplace_back(gpu_, logits_spec(logits_, hidden, dtype, fitted(config, gpu_.facts())));
+      gemms.emplace_back(gpu_,
+                         logits_spec(logits_, hidden, dtype, fitted_logits(config, gpu_.facts())));
     }
     // Each term is an expert to the GEMM.
     const std::vector<ops::Matrix> terms = split_terms(spec.weight, dtype);

@@ -48,6 +48,8 @@ Tiles tiles_for(UnitFormat weights, const jit::GpuFacts& gpu, const Tiles& hoppe
   if (!gpu.runs_wgmma()) tiles = quantized ? kPortableNvfp4Tiles : kPortableDenseTiles;
   for (TileConfig& tile : tiles) {
     tile = fitted(tile, gpu);
+    // ptxas spills at 96 tokens for sm_120.
+    if (quantized && gpu.compute_capability >= 120) tile.tokens = std::min(tile.tokens, 80);
     // Scales that meet the sums take registers, and FP8's codes take twice the room.
     if (is_int4(weights.encoding)) tile.tokens = std::min(tile.tokens, gpu.runs_wgmma() ? 128 : 80);
     if (weights.encoding != Encoding::kFp8) continue;

@@ -19,7 +19,7 @@ __device__ __forceinline__ void count_up(int* counter) {
 /// A raised flag counts one.
 __device__ __forceinline__ void wait_for_count(const int* counter, int count) {
   int value;
-  do {
+  do {  // NOLINT(bugprone-infinite-loop): the assembly writes `value`.
     asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   } while (value < count);
 }
