@@ -166,12 +166,15 @@ def test_quantize_holds_about_one_shard(large, tmp_path):
 def test_a_killed_quantize_leaves_no_result(large, tmp_path, how):
     out = tmp_path / "out"
     command = [PROGRAM, "quantize", large, out]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    # A shell's background job inherits an ignored SIGINT, which the program respects.
+    heeding = ["env", "--default-signal", *command]
+    with subprocess.Popen(heeding, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGSTOP)
         assert "another process" in expertile(*command[1:], code=FAILURE).stderr
         process.send_signal(how)
         process.send_signal(signal.SIGCONT)
+        process.communicate()  # Closing the pipe first would add a SIGPIPE.
     assert process.returncode == -how
     left = [path.name for path in tmp_path.iterdir()]
     assert left == ([".out.partial"] if how == signal.SIGKILL else [])
