@@ -222,9 +222,10 @@ def gpt_oss(gate, up):
 DEEPSEEK = et.Routing(8, "sigmoid", renormalize=True, scale=2.5, groups=8, top_groups=4)
 QWEN = et.Routing(4, renormalize=True)
 
-# Few widths fill their last tile or block of K.
+# Few widths fill their last tile or block of K. The planner must still choose every tile: it passes
+# over the wide ones where K is short, or where much of the last would be padding.
 FAMILIES = {
-    "nvfp4_narrow": Layers("nvfp4", 128, (64, 128), et.Routing(10, "sqrt_softplus"), 513),
+    "nvfp4_narrow": Layers("nvfp4", 1024, (64, 128), et.Routing(10, "sqrt_softplus"), 513),
     "nvfp4": Layers("nvfp4", 2064, (272,), DEEPSEEK, 64),
     "mxfp4": Layers(
         "mxfp4",
@@ -238,7 +239,7 @@ FAMILIES = {
     ),
     "int4": Layers("int4", 1056, (288,)),
     "fp8": Layers("fp8", 1040, (272,)),
-    "nvfp4_portable": Layers("nvfp4", 1040, (272,), QWEN, 24, backend="portable"),
+    "nvfp4_portable": Layers("nvfp4", 1008, (240,), QWEN, 24, backend="portable"),
     "fp8_activations": Layers(
         "nvfp4",
         1040,
@@ -247,7 +248,7 @@ FAMILIES = {
         tolerance=dict.fromkeys([BF16, FP16], 0.2),  # It is lossy, and a wrong tile is not near.
     ),
     "bf16": Layers(BF16, 1001, (203,)),
-    "fp16_portable": Layers(FP16, 520, (136,), backend="portable:sm_86"),
+    "fp16_portable": Layers(FP16, 1000, (248,), backend="portable:sm_86"),
     "bf16_by_bf16": Gemms(BF16, BF16),
     "fp16_by_packed_fp16": Gemms(FP16, FP16, packed=True, out=FP32),
     "nvfp4_by_nvfp4": Gemms("nvfp4", "nvfp4", out=FP16),
