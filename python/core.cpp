@@ -147,6 +147,13 @@ void bind_routing(nb::module_& module) {
   module.def("topk", &run_topk, kAny, kAny, kAny, kAny, kAny);
 }
 
+ExpertsOptions experts_options(std::optional<std::string_view> device, std::string_view activations,
+                               bool batch_invariant) {
+  return {.batch_invariant = batch_invariant,
+          .device = device ? std::optional(Device::parse(*device)) : std::nullopt,
+          .activations = parse_activations(activations)};
+}
+
 void bind_experts(nb::module_& module) {
   const auto construct = [](Experts* self, const std::optional<Projection>& gate,
                             const Projection& up, const Projection& down,
@@ -154,11 +161,9 @@ void bind_experts(nb::module_& module) {
                             const MaybeTensor& up_bias, const MaybeTensor& down_bias,
                             bool weights_on_input, bool batch_invariant,
                             std::optional<std::string_view> device, std::string_view activations) {
-    ExpertsOptions options{.batch_invariant = batch_invariant,
-                           .activations = parse_activations(activations)};
-    if (device) options.device = Device::parse(*device);
-    new (self) Experts(
-        {gate, up, down, activation, {gate_bias, up_bias, down_bias}, weights_on_input}, options);
+    new (self)
+        Experts({gate, up, down, activation, {gate_bias, up_bias, down_bias}, weights_on_input},
+                experts_options(device, activations, batch_invariant));
   };
   nb::class_<Activation>(module, "Activation").def_prop_ro("name", &Activation::name);
   module.def("parse_activation", &parse_activation);
@@ -169,11 +174,9 @@ void bind_experts(nb::module_& module) {
                                   std::string_view device, const Part& experts, const Part& width,
                                   std::optional<std::string_view> format,
                                   std::string_view activations, bool batch_invariant) {
-    const ExpertsOptions options{.batch_invariant = batch_invariant,
-                                 .device = Device::parse(device),
-                                 .activations = parse_activations(activations)};
+    const ExpertsOptions options = experts_options(device, activations, batch_invariant);
     const auto quantize = format ? std::optional(parse_format(*format)) : std::nullopt;
-    return Experts(read_experts(folder, layer, {experts, width, quantize, *options.device}),
+    return Experts(read_experts(folder, layer, {experts, width, quantize, Device::parse(device)}),
                    options);
   };
   nb::class_<Part>(module, "Part").def(nb::init<int, int>());
@@ -204,9 +207,8 @@ void bind_moe(nb::module_& module) {
   const auto from_checkpoint = [](const std::filesystem::path& folder, std::optional<int> layer,
                                   std::string_view device, std::string_view activations,
                                   bool batch_invariant) {
-    return MoE(read_layer(folder, layer), {.batch_invariant = batch_invariant,
-                                           .device = Device::parse(device),
-                                           .activations = parse_activations(activations)});
+    return MoE::from_checkpoint(folder, layer,
+                                experts_options(device, activations, batch_invariant));
   };
   nb::class_<RouterExtras>(module, "RouterExtras")
       .def(nb::init<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>());

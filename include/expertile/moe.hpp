@@ -50,9 +50,9 @@ class EXPERTILE_API MoE {
   explicit MoE(const LayerWeights& weights, const ExpertsOptions& options = {});
 
   /// Layer `layer` of the Hugging Face checkpoint in `folder`; by default, its first MoE layer.
+  /// Unless `options` name a device, it runs on `default_device()`.
   static MoE from_checkpoint(const std::filesystem::path& folder, std::optional<int> layer = {},
-                             Device device = default_device(),
-                             Activations activations = Activations::kExact);
+                             ExpertsOptions options = {});
 
   const Routing& routing() const { return routing_; }
   const Experts& experts() const { return experts_; }

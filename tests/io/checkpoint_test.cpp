@@ -159,7 +159,7 @@ TEST_F(CheckpointTest, RunsAlikeFromAFileInWhichNothingIsAligned) {
     tensors.erase(down + "_scale_2");
   }
   const auto run = [&] {
-    const MoE layer = MoE::from_checkpoint(folder, 1, Device::cpu());
+    const MoE layer = MoE::from_checkpoint(folder, 1, {.device = Device::cpu()});
     const Tensor x = test::normal(DType::kBFloat16, {5, kHidden}, 2);
     Tensor y = Tensor::empty(x.dtype(), x.shape());
     std::vector<std::byte> workspace(layer.workspace_size(5));
