@@ -22,14 +22,6 @@ std::string policy_name(const Op& access) {
               name.substr(name[0] == '.' ? 1 : 0));
 }
 
-void collect_accesses(const Block& block, std::vector<const Op*>& accesses) {
-  for (const Op& op : block.ops) {
-    if (op.code == Code::kLoad || op.code == Code::kStore || op.code == Code::kAtomic)
-      accesses.push_back(&op);
-    for (const Block& inner : op.blocks) collect_accesses(inner, accesses);
-  }
-}
-
 class Emitter : public Reader {
  public:
   using Reader::Reader;
@@ -97,24 +89,18 @@ class Emitter : public Reader {
     if (home && op.code != Code::kView) {
       held_[op.results[0]] = compute(op, *home);
     } else {
-      definers_[op.results[0]] = &op;
+      defer(op);
     }
   }
 
   /// Puts a barrier between two accesses to one array if either writes, since other threads may
   /// have made the first.
   void order(const Op& access) {
-    const auto conflicts = [&](const Op* earlier) {
-      const int first = facts_[earlier->operands[0]].origin;
-      const int second = facts_[access.operands[0]].origin;
-      const bool commute =
-          earlier->code == access.code && (access.code != Code::kStore || earlier == &access);
-      return !commute &&
-             (first == second || first == Facts::kAnywhere || second == Facts::kAnywhere);
-    };
-    if (std::ranges::any_of(out_.accesses, conflicts)) out_.barrier();
-    out_.accesses.push_back(&access);
+    if (out_.accesses.conflict_with(access, origin_of(access))) out_.barrier();
+    out_.accesses.add(access, origin_of(access));
   }
+
+  int origin_of(const Op& access) const { return facts_[access.operands[0]].origin; }
 
   void load(const Op& op) {
     const Layout layout = layouts_.of(op.results[0]);
@@ -323,20 +309,28 @@ class Emitter : public Reader {
 
   /// Leaves the block's results in `targets`, which it may read until then.
   void emit(const Block& block, const std::vector<Held>& targets) {
-    const std::size_t outer_copies = copies_.size();
+    const std::size_t outer_copies = copy_count();
     for (const Op& op : block.ops) emit(op);
     std::vector<Held> results;
     for (std::size_t i = 0; i < targets.size(); ++i)
       results.push_back(copy_of(block.results[i], targets[i].layout));
     for (std::size_t i = 0; i < targets.size(); ++i) out_.assign(targets[i], results[i].at());
-    copies_.resize(outer_copies);
+    keep_copies(outer_copies);
   }
 
   /// For a place that control reaches from several others: anything in `op` may be under way.
-  void assume_busy(const Op& op, const std::vector<const Op*>& before) {
+  void assume_busy(const Op& op, const Accesses& before) {
     out_.shared_is_read = true;
     out_.accesses = before;
-    for (const Block& block : op.blocks) collect_accesses(block, out_.accesses);
+    add_accesses(op);
+  }
+
+  void add_accesses(const Op& op) {
+    if (op.code == Code::kLoad || op.code == Code::kStore || op.code == Code::kAtomic)
+      out_.accesses.add(op, origin_of(op));
+    for (const Block& block : op.blocks) {
+      for (const Op& inner : block.ops) add_accesses(inner);
+    }
   }
 
   void branch(const Op& op) {
@@ -344,7 +338,7 @@ class Emitter : public Reader {
     std::vector<Held> results;
     for (const Id id : op.results)
       results.push_back(held_[id] = out_.declare(type(id), layouts_.of(id)));
-    const std::vector<const Op*> before = out_.accesses;
+    const Accesses before = out_.accesses;
     const bool shared_was_read = out_.shared_is_read;
     out_.line(text("if ({}) {", condition));
     emit(op.blocks[0], results);
@@ -363,7 +357,7 @@ class Emitter : public Reader {
       held_[op.results[i]] = held_[op.blocks[0].arguments[i]] = carried.back();
     }
     const Held goes_on = out_.declare(kBool, {});
-    const std::vector<const Op*> before = out_.accesses;
+    const Accesses before = out_.accesses;
     assume_busy(op, before);
     out_.line("while (true) {");
     emit(op.blocks[0], {goes_on});

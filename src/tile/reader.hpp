@@ -24,7 +24,8 @@ class Reader {
         layouts_(program, facts_, thread_bits),
         out_(thread_bits),
         definers_(facts_.size()),
-        held_(facts_.size()) {}
+        held_(facts_.size()),
+        copies_(facts_.size()) {}
 
   const Writer& writer() const { return out_; }
   /// The rows of the table that the code calls, as static members.
@@ -34,11 +35,21 @@ class Reader {
   Scalar type(Id id) const { return storage_of(program_.types[id]); }
   const Shape& shape(Id id) const { return program_.types[id].shape; }
 
+  /// Leaves the result of `op` to be computed where it is read.
+  void defer(const Op& op) {
+    definers_[op.results[0]] = &op;
+    if (op.code != Code::kView) return;
+    View view{op.operands[0], op.view()};
+    if (const auto inner = views_.find(view.source); inner != views_.end())
+      view = {inner->second.source, inner->second.map.after(view.map)};
+    views_.emplace(op.results[0], std::move(view));
+  }
+
   /// An expression for the element that `wanted` puts in register `r`. It may write statements.
   std::string read(Id id, Layout wanted) {
-    for (; definers_[id] != nullptr && definers_[id]->code == Code::kView;
-         id = definers_[id]->operands[0]) {
-      wanted = definers_[id]->view().after(wanted);
+    if (const auto view = views_.find(id); view != views_.end()) {
+      id = view->second.source;
+      wanted = view->second.map.after(wanted);
     }
     const Op* const op = definers_[id];
     if (op != nullptr && op->code == Code::kRange)
@@ -46,14 +57,18 @@ class Reader {
     if (op == nullptr && Writer::is_at_hand(held_[id], wanted))
       return Writer::element(held_[id], wanted);
     const Layout layout = compacted(wanted);
-    auto copy = std::ranges::find_if(copies_, [&](const auto& made) {
-      return made.first == id && made.second.layout == layout;
-    });
-    if (copy == copies_.end()) {
-      Held made = op == nullptr ? out_.move(held_[id], layout) : compute(*op, layout);
-      copy = copies_.emplace(copies_.end(), id, std::move(made));
-    }
-    return Writer::element(copy->second, wanted);
+    std::vector<Held>& copies = copies_[id];
+    const auto found = std::ranges::find(copies, layout, &Held::layout);
+    if (found != copies.end()) return Writer::element(*found, wanted);
+    copies.push_back(op == nullptr ? out_.move(held_[id], layout) : compute(*op, layout));
+    copied_.push_back(id);
+    return Writer::element(copies.back(), wanted);
+  }
+
+  std::size_t copy_count() const { return copied_.size(); }
+  /// Forgets all but the first `count`, whose variables are still in scope.
+  void keep_copies(std::size_t count) {
+    for (; copied_.size() > count; copied_.pop_back()) copies_[copied_.back()].pop_back();
   }
 
   Strings read(const Ids& ids, const Layout& wanted) {
@@ -87,7 +102,17 @@ class Reader {
   Writer out_;
   std::vector<const Op*> definers_;  ///< Of the values that are computed where they are needed.
   std::vector<Held> held_;           ///< Of the others.
-  std::vector<std::pair<Id, Held>> copies_;  ///< In other layouts, while they are in scope.
+
+ private:
+  /// Of a value that is itself no view.
+  struct View {
+    Id source;
+    BitMap map;
+  };
+
+  std::map<Id, View> views_;
+  std::vector<std::vector<Held>> copies_;  ///< Of each value, in other layouts.
+  Ids copied_;                             ///< The value of each copy, from the oldest.
   std::map<const Function*, std::string> function_names_;
   std::string functions_;
 };

@@ -9,6 +9,7 @@
 
 #include "expertile/error.hpp"
 #include "numeric/basics.hpp"
+#include "tile/accesses.hpp"
 #include "tile/layouts.hpp"
 #include "tile/text.hpp"
 
@@ -188,12 +189,12 @@ class Writer {
   void barrier() {
     line("__syncthreads();");
     shared_is_read = false;
-    accesses.clear();
+    accesses = {};
   }
 
   /// What some thread may still be doing, for want of a barrier since.
   bool shared_is_read = false;
-  std::vector<const Op*> accesses;
+  Accesses accesses;
 
  private:
   /// From the position at which an element is wanted to that at which it is held.
