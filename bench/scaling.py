@@ -17,6 +17,10 @@ import expertile.tile as tl
 
 Job = Callable[[], object]
 
+# The fastest counts. A virtual machine's host may have to supply the pages that a run touches, and
+# that can take several times as long as the job.
+RUNS = 5
+
 
 def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, "float32")
@@ -103,13 +107,17 @@ def measure(prepare: Callable[[int, Path], Job], size: int) -> tuple[float, floa
         return time.process_time() - started, (kibibytes("VmHWM") - before) * 1024 / 1e6
 
 
+def measure_afresh(prepare: Callable[[int, Path], Job], size: int) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(measure, prepare, size).result()
+
+
 def main() -> None:
     print("| Job | Size | Seconds | MB | Ten times: seconds | MB |\n|---|---|---|---|---|---|")
     for prepare, usual in USUAL_SIZES.items():
         row = f"| {prepare.__name__.replace('_', ' ').capitalize()} | {usual:,} |"
         for size in (usual, 10 * usual):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
-                seconds, megabytes = fresh.submit(measure, prepare, size).result()
+            seconds, megabytes = min(measure_afresh(prepare, size) for _ in range(RUNS))
             row += f" {seconds:.3f} | {megabytes:.0f} |"
         print(row, flush=True)
 
