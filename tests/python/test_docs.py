@@ -1,25 +1,32 @@
-"""Runs the Python examples of the README and the manual, each page as one script.
+"""Runs the examples of the README and the manual: in Python, in C++, and of the command line.
 
 A block that is fenced as `py` needs a real model or several processes, and is not run.
 """
 
+import os
 import re
 import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import expertile as et
-from checkpoints import save_nvfp4, small_model
+from checkpoints import save_nvfp4, small_model, tokens
+from processes import PACKAGE
 from samples import normal
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-}
+
+
+def examples(language):
+    return {
+        page.stem: blocks
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        if (blocks := re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
+    }
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +35,8 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     model = small_model("qwen3_moe", num_hidden_layers=4)
     save_nvfp4(model, folder / "Qwen3-30B-A3B-NVFP4", layer=3)
+    small_model("granitemoe").save_pretrained(folder / "granite-3.1-1b-a400m-instruct")
+    save_file({"x": tokens()}, folder / "x.safetensors")
     return folder
 
 
@@ -61,13 +70,40 @@ def given_names(device):
     }
 
 
-@pytest.mark.parametrize("page", BLOCKS)
-def test_examples(page, models, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", examples("python"))
+def test_python(page, models, tmp_path, monkeypatch):
     device = et.default_device()
-    blocks = [b for b in BLOCKS[page] if device != "cpu" or not re.search("^[^#]*cuda", b, re.M)]
+    blocks = examples("python")[page]
+    blocks = [b for b in blocks if device != "cpu" or not re.search("^[^#]*cuda", b, re.M)]
     if not blocks:
         pytest.skip("its examples need a GPU")
     monkeypatch.chdir(models)
     script = tmp_path / "page.py"  # `tl.jit` reads a function from its file.
     script.write_text("\n".join(blocks))
     runpy.run_path(script, given_names(device))
+
+
+def test_cpp(models, tmp_path):
+    """All pages make one program, since its headers take most of the time to compile."""
+    includes, scopes = ['#include "given_names.hpp"\n'], []
+    for page, blocks in examples("cpp").items():
+        lines = "".join(blocks).splitlines(keepends=True)
+        includes += [line for line in lines if line.startswith("#")]
+        scopes += [f"{{ using namespace {page.replace('-', '_')};\n"]
+        scopes += [line for line in lines if not line.startswith("#")]
+        scopes += ["et::synchronize(et::default_device()); }\n"]
+    (tmp_path / "pages.cpp").write_text("".join([*includes, "int main() {\n", *scopes, "}\n"]))
+    flags = ["-std=c++20", f"-I{ROOT / 'include'}", f"-I{Path(__file__).parent}"]
+    library = [f"-L{PACKAGE / 'lib'}", "-lexpertile", f"-Wl,-rpath,{PACKAGE / 'lib'}"]
+    subprocess.run(["g++", *flags, "pages.cpp", "-o", "pages", *library], cwd=tmp_path, check=True)
+    subprocess.run([tmp_path / "pages"], cwd=models, check=True)
+
+
+def test_command_line(models):
+    """The commands that take a checkpoint, but for `precompile`, which would take minutes."""
+    pattern = r"^(?:\$ )?(expertile (?!precompile)\w+ .+)"
+    commands = re.findall(pattern, (ROOT / "docs/command-line.md").read_text(), re.M)
+    assert commands
+    environment = os.environ | {"PATH": str(PACKAGE / "bin")}
+    for command in commands:
+        subprocess.run(command, shell=True, cwd=models, env=environment, check=True)
