@@ -6,6 +6,7 @@ error is the worst relative error of an output row of the last replay, against f
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import time
@@ -23,10 +24,11 @@ from torch import Tensor
 import expertile as et
 from harness import inputs, reference, timing
 from harness.inputs import Batch, Projections
-from harness.models import MODELS, WEIGHT_BYTES
+from harness.models import MODELS
 from harness.timing import Call, Contender
 
 DEVICE = "cuda"
+FORMATS = ["nvfp4", "mxfp4", "int4", "fp8"]
 PEERS = ["torch", "humming"]
 FP8_TOLERANCE = 0.1
 
@@ -51,7 +53,7 @@ class Table:
         self.setting = {
             "gpu": torch.cuda.get_device_name(),
             "backend": et.backends()[1].name,
-            "format": options.format,
+            "format": options.format + ("" if options.group == 32 else f" by {options.group}"),
             "dtype": options.dtype,
             "activations": options.activations,
             "routing": "skewed" if options.skewed else "uniform",
@@ -93,7 +95,8 @@ def make_cells(
 ) -> Iterator[Cell]:
     expected = iter(reference.expected_outputs(projections, list(chain(*graphs)), shared))
     assert isinstance(projections.down, et.QuantizedTensor)
-    weight_bytes = WEIGHT_BYTES[projections.down.format]
+    down = projections.down
+    weight_bytes = (down.codes.nbytes + down.scales.nbytes) / math.prod(down.shape)
     floor_of = partial(MODELS[name].floor, whole_layer=whole_layer, weight_bytes=weight_bytes)
     for batches in graphs:
         floor = statistics.mean(floor_of(len(one.x), len(one.ids.unique())) for one in batches)
@@ -112,7 +115,7 @@ def measure_layer(
     shared = None
     if model.shared_width:
         shared = inputs.random_projections(
-            1, model.hidden, model.shared_width, DEVICE, table.options.format
+            1, model.hidden, model.shared_width, DEVICE, table.options.format, table.options.group
         )
     build = partial(et.Experts, activations=table.options.activations, batch_invariant=invariant)
     started = time.perf_counter()
@@ -159,7 +162,7 @@ def measure_model(table: Table, name: str, options: argparse.Namespace) -> bool:
     dtype = getattr(torch, options.dtype)
     torch.manual_seed(0)
     projections = inputs.random_projections(
-        model.experts, model.hidden, model.intermediate, DEVICE, options.format
+        model.experts, model.hidden, model.intermediate, DEVICE, options.format, options.group
     )
     torch.cuda.empty_cache()  # The packed weights need memory that PyTorch does not hold.
     experts = et.Experts(*projections, activations=options.activations)
@@ -200,7 +203,8 @@ def parse_options() -> argparse.Namespace:
     add("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 8192])
     add("--skewed", action="store_true", help="some experts get ten times the mean, half none")
     add("--layer", action="store_true", help="also time the whole MoE, and eager calls on the host")
-    add("--format", choices=WEIGHT_BYTES, default="nvfp4", help="of the weights")
+    add("--format", choices=FORMATS, default="nvfp4", help="of the weights")
+    add("--group", type=int, choices=[32, 64, 128], default=32, help="of int4's scales")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the tokens")
     add("--activations", choices=["exact", "fp8"], default="exact")
     add("--rest", type=float, default=0.5, help="seconds before each row (default: %(default)s)")
@@ -211,6 +215,8 @@ def parse_options() -> argparse.Namespace:
         parser.error("--tokens must be positive, and --rest must not be negative")
     if "humming" in options.peers and options.format != "nvfp4":
         parser.error("--peers humming needs --format nvfp4")
+    if options.group != 32 and options.format != "int4":
+        parser.error("--group needs --format int4")
     return options
 
 

@@ -34,8 +34,9 @@ def normal_matrix(rows: int, columns: int, dtype: torch.dtype, device: str) -> T
 
 
 def random_quantized(
-    count: int, rows: int, columns: int, device: str, format: str = "nvfp4"
+    count: int, rows: int, columns: int, device: str, format: str = "nvfp4", group: int = 32
 ) -> et.QuantizedTensor:
+    """INT4 keeps the first scale of every `group` weights."""
     parts = [
         et.quantize(normal_matrix(rows, columns, torch.float32, device), format)
         for _ in range(count)
@@ -44,17 +45,18 @@ def random_quantized(
         torch.stack([array.view(torch.uint8) for array in arrays]).view(arrays[0].dtype)
         for arrays in ([part.codes for part in parts], [part.scales for part in parts])
     )
+    scales = scales[..., :: group // 32].contiguous()
     global_scales = torch.stack([part.global_scale for part in parts])
     return et.QuantizedTensor(codes, scales, global_scales, format)
 
 
 def random_projections(
-    count: int, hidden: int, width: int, device: str, format: str = "nvfp4"
+    count: int, hidden: int, width: int, device: str, format: str = "nvfp4", group: int = 32
 ) -> Projections:
     """Gate and up share their global scales, as exporters have it and as Humming needs."""
-    gate, up = (random_quantized(count, width, hidden, device, format) for _ in range(2))
+    gate, up = (random_quantized(count, width, hidden, device, format, group) for _ in range(2))
     up = replace(up, global_scale=gate.global_scale)
-    return Projections(gate, up, random_quantized(count, hidden, width, device, format))
+    return Projections(gate, up, random_quantized(count, hidden, width, device, format, group))
 
 
 def _uniform_ids(model: Model, tokens: int, device: str) -> Tensor:

@@ -9,8 +9,7 @@ BYTES_PER_MICROSECOND = 3.02e6
 FLOP_PER_MICROSECOND = 798e6
 
 # Of one weight, with its share of a scale.
-WEIGHT_BYTES = {"nvfp4": 9 / 16, "mxfp4": 17 / 32, "int4": 9 / 16, "fp8": 1 + 4 / 128**2}
-NVFP4_BYTES = WEIGHT_BYTES["nvfp4"]
+NVFP4_BYTES = 9 / 16
 
 
 @dataclass(frozen=True)

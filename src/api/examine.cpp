@@ -112,10 +112,10 @@ class Examiner {
       add_projection(fmt::format("{} of {}", name, owner), matrices, encoding);
       return matrices;
     };
-    const std::vector gate =
-        weights.gate ? add("gate", *weights.gate, spec.gate_up) : std::vector<ops::Matrix>();
-    const std::vector up = add("up", weights.up, spec.gate_up);
-    add("down", weights.down, spec.down);
+    const std::vector gate = weights.gate ? add("gate", *weights.gate, spec.gate_up.encoding)
+                                          : std::vector<ops::Matrix>();
+    const std::vector up = add("up", weights.up, spec.gate_up.encoding);
+    add("down", weights.down, spec.down.encoding);
     note(false, fmt::format("gate of {}", owner), gate.size(),
          "has another global scale than up, which engines that fuse the two get wrong",
          [&](std::size_t i) { return gate[i].global_scale != up[i].global_scale; });

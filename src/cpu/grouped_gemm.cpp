@@ -42,7 +42,7 @@ class PackedPanels final : public ops::PackedMatrices {
       : PackedMatrices(spec) {
     if (spec.shape.product() == 0) return;
     const PanelSource source{ops::kPackedProjection, matrices};
-    panels_ = Panels(spec.encoding, best_kernels().lanes(), {source});
+    panels_ = Panels(spec.packing, best_kernels().lanes(), {source});
   }
 
   std::size_t bytes() const override { return panels_ ? panels_->bytes() : 0; }
@@ -102,10 +102,11 @@ StoredMatrix stored_matrix(const Variant& operand, std::int64_t index) {
 }
 
 /// The blocks in each of a patch's slabs but the last, which are of nearly equal depth.
-std::int64_t slab_depth(int rows, std::int64_t blocks) {
+std::int64_t slab_depth(int rows, std::int64_t blocks, ops::Packing b) {
+  const int step = std::max(kRegionAlignment, b.group / kBlockColumns);
   const std::int64_t most = std::min(kMaxSlabBlocks, kSlabArea / rows);
-  const std::int64_t slabs = ceil_div(blocks, most - most % kRegionAlignment);
-  return std::min(blocks, round_up(ceil_div(blocks, slabs), kRegionAlignment));
+  const std::int64_t slabs = ceil_div(blocks, most - most % step);
+  return std::min(blocks, round_up(ceil_div(blocks, slabs), step));
 }
 
 struct Patch {
@@ -126,7 +127,7 @@ struct Plan {
   explicit Plan(const ops::GroupedGemmCall& call)
       : kernels(best_kernels()),
         b(call.b),
-        operand(kernels.operand_type(b, exact_type(call.a), /*many_rows=*/false)),
+        operand(kernels.operand_type(b.encoding, exact_type(call.a), /*many_rows=*/false)),
         panel_rows(kPanelStrips * kernels.lanes()) {
     double block_products = 0;
     for (const GemmGroup& group : call.groups) {
@@ -141,7 +142,7 @@ struct Plan {
   }
 
   const Kernels& kernels;
-  Encoding b;
+  ops::Packing b;
   DType operand;
   int panel_rows;
   int threads;
@@ -160,7 +161,7 @@ class Worker {
                          plan.rows * kMaxRowPadding)),
         panel_(arena.take(PanelLayout{plan.b, plan.panel_rows}.bytes(plan.blocks))),
         widened_(arena.take<float>(
-            is_quantized(plan.b) ? plan.blocks * kBlockColumns * plan.panel_rows : 0)),
+            is_quantized(plan.b.encoding) ? plan.blocks * kBlockColumns * plan.panel_rows : 0)),
         totals_(arena.take<float>(plan.panels * plan.rows * plan.panel_rows)) {}
 
   void run(const Product& product, const Patch& patch) const {
@@ -206,7 +207,7 @@ class Worker {
   template <class PanelOf>
   void multiply(const StoredMatrix& a, std::int64_t blocks, const Patch& patch,
                 PanelOf panel_of) const {
-    const std::int64_t depth = slab_depth(patch.rows, blocks);
+    const std::int64_t depth = slab_depth(patch.rows, blocks, plan_.b);
     const std::int64_t stride = padded_row_bytes(depth * kBlockColumns * size_of(plan_.operand));
     const void* rows[kMaxPatchRows];
     for (int row = 0; row < patch.rows; ++row) rows[row] = rows_ + row * stride;
@@ -223,17 +224,17 @@ class Worker {
 
   void add_products(std::span<const void* const> rows, const std::byte* panel, std::int64_t blocks,
                     float* totals) const {
-    Encoding encoding = plan_.b;
-    if (is_quantized(encoding) && plan_.operand == DType::kFloat32 &&
+    ops::Packing packing = plan_.b;
+    if (is_quantized(packing.encoding) && plan_.operand == DType::kFloat32 &&
         rows.size() >= kMinWidenedRows) {
-      plan_.kernels.widen(encoding, panel, blocks, widened_);
-      encoding = Encoding::kFloat32;
+      plan_.kernels.widen(packing, panel, blocks, widened_);
+      packing = Encoding::kFloat32;
       panel = reinterpret_cast<const std::byte*>(widened_);
     }
     Sums sums;
     while (!rows.empty()) {
       const std::size_t count = rows.size() <= kMaxGroupRows ? rows.size() : kStepRows;
-      plan_.kernels.multiply(encoding, panel, blocks, plan_.operand, rows.first(count), sums);
+      plan_.kernels.multiply(packing, panel, blocks, plan_.operand, rows.first(count), sums);
       const std::size_t size = count * plan_.panel_rows;
       for (std::size_t i = 0; i < size; ++i) totals[i] += sums.values[i];
       rows = rows.subspan(count);

@@ -112,10 +112,10 @@ class TargetKernels final : public Kernels {
     });
   }
 
-  void multiply(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
+  void multiply(ops::Packing packing, const std::byte* panel, std::int64_t blocks,
                 [[maybe_unused]] DType operand, std::span<const void* const> rows,
                 Sums& sums) const override {
-    with_format(encoding, [&]<class Format>(const Format& format) {
+    with_format(packing, [&]<class Format>(const Format& format) {
 #if EXPERTILE_AVX512
       if constexpr (Format::kHasPairs) {
         if (operand == DType::kBFloat16) {
@@ -129,9 +129,9 @@ class TargetKernels final : public Kernels {
     });
   }
 
-  void widen(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
+  void widen(ops::Packing packing, const std::byte* panel, std::int64_t blocks,
              float* to) const override {
-    with_format(encoding, [&]<class Format>(const Format& format) {
+    with_format(packing, [&]<class Format>(const Format& format) {
       widen_blocks(format, panel, blocks, to, std::make_integer_sequence<int, kBlockColumns>());
     });
   }

@@ -48,11 +48,11 @@ class Kernels {
 
   /// Multiplies a panel by each of `rows`, whose length is `blocks` blocks. The order of each sum
   /// is the same for any number of rows.
-  virtual void multiply(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
+  virtual void multiply(ops::Packing packing, const std::byte* panel, std::int64_t blocks,
                         DType operand, std::span<const void* const> rows, Sums& sums) const = 0;
 
   /// Writes `blocks` blocks of a panel as those of a float32 panel.
-  virtual void widen(ops::Encoding encoding, const std::byte* panel, std::int64_t blocks,
+  virtual void widen(ops::Packing packing, const std::byte* panel, std::int64_t blocks,
                      float* to) const = 0;
 
   /// Null unless this row of the tile language's table has a vector form.

@@ -11,7 +11,8 @@
 //
 //   encoding      blocks in a group   the lines of a block
 //   nvfp4         1                   2 of 32-bit words with eight codes each
-//   mxfp4, int4   2                   the same
+//   mxfp4         2                   the same
+//   int4          2, 4 or 8           the same
 //   fp8           4, or what is left  8 of two codes each
 //   bfloat16                          8 of 32-bit words with two values each
 //   float16                           16 of values
@@ -32,13 +33,13 @@ inline constexpr int kPanelStrips = 2;
 inline constexpr int kMaxLanes = 16;
 
 /// Of a panel with `rows` rows.
-struct PanelLayout {
-  Encoding encoding;
+struct PanelLayout : ops::Packing {
   int rows;
 
+  /// A power of two.
   constexpr int group_blocks() const {
     if (!is_quantized(encoding)) return 1;
-    return encoding == Encoding::kFp8 ? 4 : scale_block(encoding).columns / kBlockColumns;
+    return encoding == Encoding::kFp8 ? 4 : scale_columns() / kBlockColumns;
   }
 
   /// Of a group.

@@ -27,7 +27,7 @@ class Operand {
           std::int64_t rows, bool many_rows = false)
       : kernels_(kernels),
         panels_(panels),
-        type_(kernels.operand_type(panels.encoding(), token_type, many_rows)),
+        type_(kernels.operand_type(panels.packing().encoding, token_type, many_rows)),
         element_bytes_(static_cast<std::int64_t>(size_of(type_))),
         stride_(padded_row_bytes(columns() * element_bytes_)),
         data_(arena.take(rows * stride_)) {}
@@ -55,7 +55,7 @@ class Operand {
   void multiply(int expert, std::int64_t panel, int count, RowOf row_of, Sums& sums) const {
     const void* rows[kMaxGroupRows];
     for (int i = 0; i < count; ++i) rows[i] = at(row_of(i));
-    kernels_.multiply(panels_.encoding(), panels_.panel(expert, panel), panels_.blocks(), type_,
+    kernels_.multiply(panels_.packing(), panels_.panel(expert, panel), panels_.blocks(), type_,
                       std::span(rows, count), sums);
   }
 

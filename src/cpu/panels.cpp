@@ -7,8 +7,9 @@
 
 namespace expertile::cpu {
 
-Panels::Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSource> sources)
-    : encoding_(encoding) {
+Panels::Panels(ops::Packing packing, int lanes, std::initializer_list<PanelSource> sources)
+    : packing_(packing) {
+  const Encoding encoding = packing.encoding;
   const auto source_count = static_cast<int>(sources.size());
   const auto source_of = [&](int strip) { return sources.begin()[strip % source_count]; };
   const auto experts = static_cast<int>(source_of(0).matrices.size());
@@ -18,7 +19,7 @@ Panels::Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSou
 
   blocks_ = ceil_div(shape[1] * columns_per_element(encoding), kBlockColumns);
   count_ = ceil_div(round_up(shape[0], kBlockColumns), rows_per_source);
-  panel_bytes_ = PanelLayout{encoding, panel_rows}.bytes(blocks_);
+  panel_bytes_ = PanelLayout{packing, panel_rows}.bytes(blocks_);
   bytes_ = experts * count_ * panel_bytes_;
   memory_ = allocate(bytes_);
   for (int strip = 0; strip < experts * kPanelStrips; ++strip) {
@@ -35,7 +36,8 @@ Panels::Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSou
                             .rows = rows_per_source,
                             .first_block = 0,
                             .blocks = blocks_};
-        if (matrix.pack(region, {start_of(expert, index), panel_rows, source * lanes}) != 0) {
+        if (matrix.pack(region, {start_of(expert, index), panel_rows, source * lanes,
+                                 packing.group}) != 0) {
           first_with_nan = std::min(first_with_nan, expert * kPanelStrips + source);
         }
       }

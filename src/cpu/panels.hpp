@@ -22,9 +22,9 @@ class Panels {
  public:
   /// With one source, a panel is two of its strips; with two, it is the same strip of each. They
   /// cover the rows up to a multiple of kBlockColumns, so a result can be the next product's input.
-  Panels(ops::Encoding encoding, int lanes, std::initializer_list<PanelSource> sources);
+  Panels(ops::Packing packing, int lanes, std::initializer_list<PanelSource> sources);
 
-  ops::Encoding encoding() const { return encoding_; }
+  ops::Packing packing() const { return packing_; }
   std::int64_t blocks() const { return blocks_; }
   /// Of each expert.
   std::int64_t count() const { return count_; }
@@ -40,7 +40,7 @@ class Panels {
     return static_cast<std::byte*>(memory_.get()) + (expert * count_ + index) * panel_bytes_;
   }
 
-  ops::Encoding encoding_;
+  ops::Packing packing_;
   std::int64_t blocks_ = 0;
   std::int64_t count_ = 0;
   std::int64_t panel_bytes_ = 0;

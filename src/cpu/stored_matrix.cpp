@@ -206,7 +206,7 @@ std::uint32_t StoredMatrix::pack_nvfp4(const Region& region, const PanelRows& to
 }
 
 std::uint32_t StoredMatrix::pack_groups(const Region& region, const PanelRows& to) const {
-  const PanelLayout layout{encoding_, to.panel_rows};
+  const PanelLayout layout{{encoding_, to.group}, to.panel_rows};
   const bool fp8 = encoding_ == Encoding::kFp8;
   const int block_elements = kBlockColumns / columns_per_element(encoding_);
   const int scale_bytes = scale_block(encoding_).scale_bytes;

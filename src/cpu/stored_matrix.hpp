@@ -23,6 +23,7 @@ struct PanelRows {
   std::byte* panel;
   int panel_rows;
   int first_row;
+  int group = ops::Packing::kLeastGroup;
 };
 
 /// A view of one matrix as its owner stores it, which reads it into the forms that kernels take.

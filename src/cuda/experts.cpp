@@ -27,12 +27,12 @@ std::vector<DType> token_types(const ops::ExpertsSpec& spec) {
     const auto fits = [dense = dense](Encoding stored) {
       return is_quantized(stored) || stored == dense;
     };
-    if (fits(spec.gate_up) && fits(spec.down)) types.push_back(dtype);
+    if (fits(spec.gate_up.encoding) && fits(spec.down.encoding)) types.push_back(dtype);
   }
   require<TypeError>(!types.empty(),
                      "Experts: gate is {} and down is {}, expected on a GPU quantised weights, or "
                      "dense ones that are all bfloat16 or all float16",
-                     name_of(spec.gate_up), name_of(spec.down));
+                     name_of(spec.gate_up.encoding), name_of(spec.down.encoding));
   return types;
 }
 
@@ -174,8 +174,8 @@ int Experts::merged_parts(const Experts* shared) const {
   };
   if (biased(ours) || biased(theirs)) return 0;
   const std::int64_t parts = theirs.intermediate / ours.intermediate;
-  const int cut = ours.down == Encoding::kFp8 ? scale_block(ours.down).columns
-                                              : down_shape(ours).format.depth();
+  const int cut = std::max(is_quantized(ours.down.encoding) ? ours.down.scale_columns() : 1,
+                           down_shape(ours).format.depth());
   const bool cuts_cleanly = parts * ours.intermediate == theirs.intermediate &&
                             (parts == 1 || (ours.intermediate % cut == 0 &&
                                             gate_up_shape(ours).rows % device::kBandRows == 0));

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <compare>
+#include <numeric>
 #include <string_view>
 
 #include "expertile/quantize.hpp"
@@ -30,6 +32,36 @@ constexpr Encoding encoding_of(Format format, DType scales = DType::kBFloat16) {
 
 inline Encoding encoding_of(const QuantizedTensor& quantized) {
   return encoding_of(quantized.format(), quantized.scales().dtype());
+}
+
+/// How a back end holds weights: in their encoding, and for INT4 with a scale for every `group`
+/// weights of a row.
+struct Packing {
+  static constexpr int kLeastGroup = scale_block(Encoding::kInt4).columns;
+  static constexpr int kMostGroup = 128;
+
+  Encoding encoding;
+  int group;  ///< A power of two. Other encodings leave it at the least.
+
+  // NOLINTNEXTLINE(misc-explicit-constructor): an encoding alone has a scale for each block.
+  constexpr Packing(Encoding encoding, int group = kLeastGroup)
+      : encoding(encoding), group(group) {}
+
+  /// The columns under one packed scale.
+  constexpr int scale_columns() const {
+    return is_int4(encoding) ? group : scale_block(encoding).columns;
+  }
+
+  auto operator<=>(const Packing&) const = default;
+};
+
+/// With the largest group that divides the stored one.
+inline Packing packing_of(const QuantizedTensor& quantized) {
+  const Encoding encoding = encoding_of(quantized);
+  if (!is_int4(encoding)) return encoding;
+  const std::int64_t stored =
+      columns_per_scale(encoding, quantized.shape()[-1], quantized.scales().shape()[-1]);
+  return {encoding, static_cast<int>(std::gcd(stored, Packing::kMostGroup))};
 }
 
 /// `dtype` is float16, bfloat16 or float32.

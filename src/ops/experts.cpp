@@ -17,8 +17,7 @@ struct Description {
   Shape shape;
   ops::Encoding encoding;
   Device device;
-
-  bool operator==(const Description&) const = default;
+  int group = ops::Packing::kLeastGroup;  ///< The largest that suits each of its matrices.
 };
 
 Description describe(std::string_view name, const Tensor& dense) {
@@ -28,7 +27,8 @@ Description describe(std::string_view name, const Tensor& dense) {
 }
 
 Description describe(std::string_view /*name*/, const QuantizedTensor& quantized) {
-  return {quantized.shape(), ops::encoding_of(quantized), quantized.device()};
+  return {quantized.shape(), ops::encoding_of(quantized), quantized.device(),
+          ops::packing_of(quantized).group};
 }
 
 Description describe(std::string_view name, const std::vector<Weight>& list) {
@@ -39,13 +39,17 @@ Description describe(std::string_view name, const std::vector<Weight>& list) {
   const Description first = describe_at(0);
   require(first.shape.rank() == 2, "Experts: {}[0] has shape {}, expected a matrix", name,
           first.shape);
+  int group = first.group;
   for (std::size_t expert = 1; expert < list.size(); ++expert) {
     const Description other = describe_at(expert);
-    require(other == first, "Experts: {}[{}] is {} {} on {}, expected {} {} on {} like {}[0]", name,
-            expert, name_of(other.encoding), other.shape, other.device, name_of(first.encoding),
+    group = std::min(group, other.group);
+    require(other.shape == first.shape && other.encoding == first.encoding &&
+                other.device == first.device,
+            "Experts: {}[{}] is {} {} on {}, expected {} {} on {} like {}[0]", name, expert,
+            name_of(other.encoding), other.shape, other.device, name_of(first.encoding),
             first.shape, first.device, name);
   }
-  return {{std::ssize(list), first.shape[0], first.shape[1]}, first.encoding, first.device};
+  return {{std::ssize(list), first.shape[0], first.shape[1]}, first.encoding, first.device, group};
 }
 
 Description describe_projection(std::string_view name, const Projection& projection) {
@@ -108,8 +112,8 @@ ops::ExpertsSpec ops::describe_experts(const ExpertWeights& weights,
   return {.experts = static_cast<int>(experts),
           .hidden = hidden,
           .intermediate = intermediate,
-          .gate_up = gate.encoding,
-          .down = down.encoding,
+          .gate_up = {gate.encoding, std::min(gate.group, up.group)},
+          .down = {down.encoding, down.group},
           .activation = weights.activation,
           .batch_invariant = options.batch_invariant,
           .device = device,

@@ -39,8 +39,8 @@ struct ExpertsSpec {
   int experts = 0;
   std::int64_t hidden = 0;        ///< A multiple of 16 if gate and up are quantised.
   std::int64_t intermediate = 0;  ///< A multiple of 16 if down is quantised.
-  Encoding gate_up = Encoding::kNvfp4;
-  Encoding down = Encoding::kNvfp4;
+  Packing gate_up = Encoding::kNvfp4;
+  Packing down = Encoding::kNvfp4;
   Activation activation{};
   bool batch_invariant = false;
   Device device;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "base/check.hpp"
@@ -20,6 +21,7 @@ struct Operand {
   Encoding encoding;
   Device device;
   const Tensor* values;  ///< Dense values or codes; null if packed.
+  int group = Packing::kLeastGroup;
 
   bool is_dense() const { return !is_quantized(encoding); }
   bool is_packed() const { return values == nullptr; }
@@ -35,13 +37,14 @@ Operand describe(std::string_view operation, std::string_view name, const Tensor
 
 Operand describe(std::string_view /*operation*/, std::string_view /*name*/,
                  const QuantizedTensor& quantized) {
-  return {quantized.shape(), encoding_of(quantized), quantized.device(), &quantized.codes()};
+  return {quantized.shape(), encoding_of(quantized), quantized.device(), &quantized.codes(),
+          packing_of(quantized).group};
 }
 
 Operand describe(std::string_view /*operation*/, std::string_view /*name*/,
                  const PackedTensor& packed) {
   const PackedSpec& spec = packed.matrices().spec();
-  return {spec.shape, spec.encoding, spec.device, nullptr};
+  return {spec.shape, spec.packing.encoding, spec.device, nullptr, spec.packing.group};
 }
 
 template <class Variant>
@@ -112,6 +115,16 @@ class GroupCheck {
     return b_.shape[0];
   }
 
+  /// One kernel reads every packed b. `usual` is set by the first that has any K.
+  void check_packed_group(std::optional<int>& usual) const {
+    if (!b_.is_packed() || b_.shape[-1] == 0) return;
+    usual = usual.value_or(b_.group);
+    require<TypeError>(b_.group == *usual,
+                       "{}: b is packed with a scale for every {} weights, expected one for every "
+                       "{} like those before it",
+                       name_, b_.group, *usual);
+  }
+
  private:
   std::string_view name_group(std::size_t index) {
     return {text_.data(), fmt::format_to(text_.data(), "grouped_gemm: group {}", index)};
@@ -144,8 +157,9 @@ class GroupCheck {
                        name_of(a_.encoding));
     require<TypeError>(
         a_.device.is_cpu() || b_.is_dense() || b_.is_packed() || b_.encoding == Encoding::kNvfp4,
-        "{}: b is {} as it is stored, expected on a GPU what `pack` makes of it", name_,
-        name_of(b_.encoding));
+        "{}: b is {} as it is stored, expected `pack(b)`: a GPU reads only nvfp4 and dense weights "
+        "as they are stored",
+        name_, name_of(b_.encoding));
 
     Argument(name_, "out", out_)
         .on(a_.device)
@@ -177,23 +191,26 @@ PackedSpec describe_packed(const Weight& weight) {
   require(shape.rank() == 2 || (shape.rank() == 3 && shape[0] <= kMaxCount),
           "pack: weight has shape {}, expected [N, K], or [G, N, K] with G below 2^31", shape);
   check_widths("pack", kPackedProjection, shape);
-  return {.shape = shape, .encoding = operand.encoding, .device = operand.device};
+  return {.shape = shape, .packing = {operand.encoding, operand.group}, .device = operand.device};
 }
 
 GroupedGemmCall describe_grouped_gemm(std::span<const GemmGroup> groups, const Tensor* offsets) {
   const GroupCheck first(groups[0], 0, offsets != nullptr);
   std::int64_t products =
       offsets == nullptr ? first.check_product(first) : first.check_stack(*offsets);
+  std::optional<int> packed_group;
+  first.check_packed_group(packed_group);
   for (std::size_t index = 1; index < groups.size() && products <= kMaxCount; ++index) {
-    const std::int64_t more = GroupCheck(groups[index], index, false).check_product(first);
-    products += std::min(more, kMaxCount + 1);
+    const GroupCheck next(groups[index], index, false);
+    products += std::min(next.check_product(first), kMaxCount + 1);
+    next.check_packed_group(packed_group);
   }
   require(products <= kMaxCount, "grouped_gemm: there are {} products or more, expected below 2^31",
           products);
   return {.groups = groups,
           .offsets = offsets,
           .a = first.a().encoding,
-          .b = first.b().encoding,
+          .b = {first.b().encoding, packed_group.value_or(Packing::kLeastGroup)},
           .b_packed = first.b().is_packed(),
           .out = groups[0].out.dtype()};
 }

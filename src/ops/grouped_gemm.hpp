@@ -11,7 +11,7 @@ namespace expertile::ops {
 
 struct PackedSpec {
   Shape shape;  ///< [N, K] or [G, N, K]. It may have no elements.
-  Encoding encoding = Encoding::kNvfp4;
+  Packing packing = Encoding::kNvfp4;
   Device device;
 };
 
@@ -38,7 +38,7 @@ struct GroupedGemmCall {
   const Tensor* offsets = nullptr;
   // These hold for every group.
   Encoding a = Encoding::kNvfp4;
-  Encoding b = Encoding::kNvfp4;
+  Packing b = Encoding::kNvfp4;  ///< As stored, it is read in the least groups.
   bool b_packed = false;
   DType out = DType::kFloat16;
 };

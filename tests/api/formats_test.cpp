@@ -22,9 +22,14 @@ constexpr Quantization kInt4{Format::kInt4};
 constexpr Quantization kFp8{Format::kFp8};
 constexpr Quantization kAll[] = {
     kMxfp4, kInt4, {Format::kInt4, DType::kFloat16, 96}, {Format::kInt4, DType::kFloat32}, kFp8};
+/// Packed in groups of 64 and 128.
+constexpr Quantization kWideGroups[] = {{Format::kInt4, DType::kBFloat16, 128},
+                                        {Format::kInt4, DType::kFloat16, 192},
+                                        {Format::kInt4, DType::kFloat32, 384}};
 
 std::string label(const Quantization& how) {
-  return std::string(name_of(how.format)) + " " + std::string(name_of(how.int4_scales));
+  return std::string(name_of(how.format)) + " " + std::string(name_of(how.int4_scales)) + " " +
+         std::to_string(how.int4_group);
 }
 
 /// A matrix with every code under each scale. Each row, or for FP8 each 128, has one of `scales`.
@@ -120,6 +125,15 @@ TEST_P(CpuTarget, ExpertsOfEachFormatMatchTheReference) {
   }
 }
 
+TEST_P(CpuTarget, Int4InWideGroupsMatchesTheReference) {
+  for (const Quantization& how : kWideGroups) {
+    SCOPED_TRACE(label(how));
+    expect_decoded(over_octaves(how, -14, 15), DType::kFloat32, Device::cpu());
+    expect_right_experts(random_experts(3, 384, 384, 1, how), Device::cpu(), 7,
+                         {DType::kFloat32, DType::kBFloat16});
+  }
+}
+
 TEST(CpuFormats, MultiplyEachOtherAsTheyAreStored) {
   for (const Quantization& left : kAll) {
     for (const Quantization& right : {kMxfp4, kInt4, kFp8}) {
@@ -162,6 +176,52 @@ TEST_P(Formats, PackedStacksMatchTheReference) {
     multiply(stack, tensor_of(DType::kInt32, {4}, ends).to(device()));
     EXPECT_TRUE(is_right(stack, ends)) << label(how);
   }
+}
+
+TEST_P(Formats, Int4KeepsItsStoredSize) {
+  for (const int group : {32, 64, 128, 256}) {
+    const Quantization how{Format::kInt4, DType::kBFloat16, group};
+    const std::size_t matrix = 256 * (256 / 2 + 256 / std::min(group, 128) * 2);
+    EXPECT_EQ(pack(to(random_quantized(how, {256, 256}, 1), device())).bytes(), matrix) << group;
+    if (group != 128) continue;
+    EXPECT_EQ(build(random_experts(2, 256, 256, 1, how), device()).weight_bytes(), 6 * matrix);
+  }
+}
+
+// On the CPU the last group's K is cut into slabs, and not at a multiple of 128 by chance.
+TEST_P(Formats, PackedInt4InWideGroupsMatchesTheReference) {
+  for (const Quantization& how : kWideGroups) {
+    std::vector<Product> products;
+    for (const auto& [m, k] : {std::pair{2, 0}, {3, 384}, {200, 1152}}) {
+      products.emplace_back(
+          normal(DType::kBFloat16, {m, k}, 1).to(device()),
+          to(random_quantized(how, {140, k}, 2, 1), device()),
+          GemmTypes{.a = DType::kBFloat16, .b = {}, .packed = true, .out = DType::kFloat32});
+    }
+    multiply(products);
+    for (const Product& product : products) EXPECT_TRUE(is_right(product)) << label(how);
+  }
+}
+
+TEST_P(Formats, OneCallTakesOneGroupOfPackedInt4) {
+  const auto product = [&](const Quantization& how) {
+    return Product(normal(DType::kBFloat16, {1, 128}, 1).to(device()),
+                   to(random_quantized(how, {8, 128}, 2), device()),
+                   {.a = DType::kBFloat16, .b = {}, .packed = true});
+  };
+  const auto mixed = [&] { multiply({product(kWideGroups[0]), product(kInt4)}); };
+  EXPECT_THAT(mixed, ThrowsMessage<TypeError>(HasSubstr(
+                         "group 1: b is packed with a scale for every 32 weights, expected one for "
+                         "every 128")));
+}
+
+TEST_P(Formats, Int4GroupsMayDifferWithinALayer) {
+  const auto matrix = [](int group) {
+    return random_quantized({Format::kInt4, DType::kBFloat16, group}, {128, 128}, group, 0.1);
+  };
+  ExpertWeights weights = random_experts(2, 128, 128, 1, kWideGroups[0]);
+  weights.up = std::vector<Weight>{matrix(128), matrix(64)};
+  expect_right_experts(weights, device(), 9, {DType::kBFloat16});
 }
 
 // Trained models have such groups, where a channel has died.
@@ -235,6 +295,7 @@ TEST_F(GpuFormats, DecodeEveryCodeOverTheirWholeSpan) {
   expect_decoded(over_octaves(kInt4, -90, 0), DType::kFloat16, gpu, true, kInSums);
   expect_decoded(over_octaves(kAll[2], -24, 15), DType::kFloat16, gpu, true, kInSums);
   expect_decoded(over_octaves(kAll[3], -90, 0), DType::kBFloat16, gpu, true, kInSums);
+  expect_decoded(over_octaves(kWideGroups[0], -120, 4), DType::kBFloat16, gpu, true, kInSums);
 }
 
 TEST_F(GpuFormats, RefuseASpanThatWouldBeRounded) {
@@ -246,10 +307,35 @@ TEST_F(GpuFormats, RefuseASpanThatWouldBeRounded) {
               ThrowsMessage<TypeError>(HasSubstr("a is float16, expected bfloat16")));
 }
 
+TEST_F(GpuFormats, AskToBePacked) {
+  for (const Quantization& how : {kMxfp4, kInt4, kFp8}) {
+    const Product product = identity_times(random_quantized(how, {8, 32}, 1), DType::kBFloat16,
+                                           /*packed=*/false, Device::cuda());
+    EXPECT_THAT([&] { multiply({product}); },
+                ThrowsMessage<TypeError>(HasSubstr("as it is stored, expected `pack(b)`")));
+  }
+}
+
 TEST_F(GpuFormats, TheScaleOfABlockOfZerosDoesNotCount) {
   const QuantizedTensor weight = every_code_under(kMxfp4, {120, 0, 254});
   std::fill_n(weight.codes()[1].data_as<std::uint8_t>(), 32, 0x80);
   expect_decoded(weight, DType::kFloat16, Device::cuda());
+}
+
+// The second has other groups than the routed experts, and so launches of its own.
+TEST_F(GpuFormats, ASharedExpertOfInt4IsCutBetweenGroups) {
+  for (const Quantization& shared : {kWideGroups[0], kInt4}) {
+    const LayerWeights weights{.router_weight = normal(DType::kBFloat16, {4, 256}, 1),
+                               .router_bias = {},
+                               .routing = {.top_k = 2},
+                               .experts = random_experts(4, 256, 128, 2, kWideGroups[0]),
+                               .shared = random_experts(1, 256, 384, 3, shared)};
+    const Tensor x = normal(DType::kBFloat16, {40, 256}, 4);
+    const auto [y, aux] = run(MoE(weights, {.device = Device::cuda()}), x);
+    EXPECT_LE(reference::max_row_error(y, reference::layer(weights, x, aux.ids)),
+              tolerance(DType::kBFloat16))
+        << label(shared);
+  }
 }
 
 TEST_F(GpuFormats, MayDifferBetweenProjections) {

@@ -127,6 +127,17 @@ TEST_F(GpuGroupedPlans, PackedNvfp4) {
   expect_right({DType::kBFloat16, kNvfp4, true, DType::kBFloat16});
 }
 
+TEST_F(GpuGroupedPlans, PackedInt4InGroupsOf128) {
+  std::vector<Product> products;
+  for (const auto& [m, k] : {std::pair{5, 6784}, {161, 384}, {33, 1152}}) {
+    products.emplace_back(
+        normal(DType::kBFloat16, {m, k}, 1).to(Device::cuda()),
+        to(random_quantized({Format::kInt4, DType::kBFloat16, 128}, {260, k}, 2), Device::cuda()),
+        GemmTypes{.a = DType::kBFloat16, .b = {}, .packed = true, .out = DType::kFloat32});
+  }
+  expect_right_under_each(products);
+}
+
 TEST_F(GpuGroupedPlans, StoredNvfp4) { expect_right({kNvfp4, kNvfp4, false}); }
 
 TEST_F(GpuGroupedPlans, StoredDense) {

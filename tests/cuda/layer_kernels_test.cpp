@@ -60,8 +60,12 @@ TEST_F(LayerKernels, WithEveryOption) {
 TEST_F(LayerKernels, OtherFormats) {
   for (const jit::GpuFacts& gpu : {h100(), l40()}) {
     std::vector<jit::KernelSource> sources;
-    for (const Encoding encoding : {Encoding::kMxfp4, Encoding::kInt4, Encoding::kFp8}) {
-      const cuda::WeightShape shape{encoding, 2880, gpu.runs_wgmma() ? 2816 : 2880};
+    for (const ops::Packing packing : {ops::Packing{Encoding::kMxfp4},
+                                       {Encoding::kInt4},
+                                       {Encoding::kInt4, 128},
+                                       {Encoding::kFp8}}) {
+      const cuda::WeightShape shape{packing, 2880,
+                                    gpu.runs_wgmma() ? 2816 : round_up(2880, packing.group)};
       const cuda::TilePair widest = cuda::candidate_tiles(shape, shape, gpu).back();
       const cuda::GemmSpec spec{cuda::GemmRole::kDown, shape, DType::kBFloat16, widest.down};
       sources.push_back(spec.source());

@@ -43,18 +43,18 @@ constexpr Model kDeepSeek{7168, 2048, 256, 8};
 
 TEST(Plan, EveryCandidateFitsAnSmAndSharesItsSpans) {
   for (const jit::GpuFacts& gpu : test::every_gpu()) {
-    for (const auto encoding : {ops::Encoding::kNvfp4, ops::Encoding::kBFloat16}) {
+    for (const UnitFormat format :
+         {ops::Packing{Encoding::kNvfp4}, {Encoding::kInt4Float32, 128}, {Encoding::kBFloat16}}) {
       const auto expect_fits = [&](const device::TileConfig& tile) {
-        EXPECT_GE(tile.stages(unit_bytes(encoding)), gpu.runs_wgmma() ? 3 : 2) << gpu.name;
-        EXPECT_LE(tile.shared_bytes(unit_bytes(encoding)), gpu.shared_bytes_per_block) << gpu.name;
+        EXPECT_GE(tile.stages(unit_bytes(format)), gpu.runs_wgmma() ? 3 : 2) << gpu.name;
+        EXPECT_LE(tile.shared_bytes(unit_bytes(format)), gpu.shared_bytes_per_block) << gpu.name;
       };
-      for (const TilePair& pair :
-           candidate_tiles({encoding, 1536, 2048}, kQwen.load(1).down, gpu)) {
+      for (const TilePair& pair : candidate_tiles({format, 1536, 2048}, kQwen.load(1).down, gpu)) {
         EXPECT_EQ(pair.gate_up.tokens, pair.down.tokens);
         EXPECT_EQ(pair.gate_up.token_step, pair.down.token_step);
         expect_fits(pair.gate_up);
       }
-      std::ranges::for_each(grouped_tiles(encoding, true, gpu), expect_fits);
+      std::ranges::for_each(grouped_tiles(format, true, gpu), expect_fits);
     }
   }
 }

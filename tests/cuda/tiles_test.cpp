@@ -83,6 +83,15 @@ TEST_F(GpuTiles, Int4GivesTheSameBitsUnderEach) {
   expect_all_agree(weights, DType::kFloat16);
 }
 
+TEST_F(GpuTiles, Int4InWideGroupsGivesTheSameBitsUnderEach) {
+  const auto in_groups = [](DType scales, int group) {
+    return random_experts(kExperts, 21L * group, 3L * group, 6, {Format::kInt4, scales, group});
+  };
+  expect_all_agree(in_groups(DType::kBFloat16, 128), DType::kBFloat16);
+  expect_all_agree(in_groups(DType::kFloat16, 128), DType::kFloat16);
+  expect_all_agree(in_groups(DType::kBFloat16, 64), DType::kBFloat16);
+}
+
 TEST_F(GpuTiles, Fp8GivesTheSameBitsUnderEach) {
   expect_all_agree(random_experts(kExperts, 2848, 288, 5, {Format::kFp8}), DType::kBFloat16);
 }

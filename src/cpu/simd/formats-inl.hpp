@@ -72,7 +72,6 @@ template <Encoding kEncoding>
 struct BlocksOf {
   static constexpr bool kHasScales = is_quantized(kEncoding);
   static constexpr PanelLayout kLayout{kEncoding, kPanelStrips * kLanes};
-  static constexpr int kGroupBlocks = kLayout.group_blocks();
   static constexpr int kBlockBytes = kLayout.block_bytes();
 
   static constexpr PanelLayout layout() { return kLayout; }
@@ -91,17 +90,17 @@ struct Nvfp4Format : BlocksOf<Encoding::kNvfp4>, CodeTable {
 };
 
 /// MXFP4, and INT4 with each type of scale. They share one main loop, for the library's size.
-class GroupsOf32Format : public BlocksOf<Encoding::kMxfp4>, public CodeTable {
+class GroupedFormat : public BlocksOf<Encoding::kMxfp4>, public CodeTable {
  public:
   static constexpr bool kHasPairs = true;
 
-  explicit GroupsOf32Format(Encoding encoding)
-      : CodeTable(is_fp4(encoding) ? kE2m1Table : kInt4Table), encoding_(encoding) {}
+  explicit GroupedFormat(ops::Packing packing)
+      : CodeTable(is_fp4(packing.encoding) ? kE2m1Table : kInt4Table), packing_(packing) {}
 
-  PanelLayout layout() const { return {encoding_, kPanelStrips * kLanes}; }
+  PanelLayout layout() const { return {packing_, kPanelStrips * kLanes}; }
 
   HWY_INLINE Floats scales(const std::byte* group, int strip) const {
-    if (encoding_ == Encoding::kMxfp4) {
+    if (packing_.encoding == Encoding::kMxfp4) {
       // Halved, as the codes are doubled. The lowest two are then subnormal.
       const Words stored = hn::PromoteTo(kWords, load_units<std::uint8_t>(group, strip));
       const Words normal = hn::ShiftLeft<23>(hn::Sub(stored, hn::Set(kWords, 1)));
@@ -109,14 +108,14 @@ class GroupsOf32Format : public BlocksOf<Encoding::kMxfp4>, public CodeTable {
       const auto is_subnormal = hn::Eq(hn::ShiftRight<1>(stored), hn::Zero(kWords));
       return hn::BitCast(kFloats, hn::IfThenElse(is_subnormal, subnormal, normal));
     }
-    if (encoding_ == Encoding::kInt4Float16) return load_float16(group, strip);
-    if (encoding_ == Encoding::kInt4Float32) return load_units<float>(group, strip);
+    if (packing_.encoding == Encoding::kInt4Float16) return load_float16(group, strip);
+    if (packing_.encoding == Encoding::kInt4Float32) return load_units<float>(group, strip);
     const Words stored = hn::PromoteTo(kWords, load_units<std::uint16_t>(group, strip));
     return hn::BitCast(kFloats, hn::ShiftLeft<16>(stored));
   }
 
  private:
-  Encoding encoding_;
+  ops::Packing packing_;
 };
 
 struct Fp8Format : BlocksOf<Encoding::kFp8> {
@@ -179,8 +178,9 @@ template <class Format, class Visit>
 HWY_INLINE void for_each_block(const Format& format, const std::byte* panel, std::int64_t blocks,
                                Visit visit) {
   const std::byte* group = panel;
+  const int within_group = format.layout().group_blocks() - 1;
   for (std::int64_t block = 0; block < blocks; ++block, panel += Format::kBlockBytes) {
-    if (block % Format::kGroupBlocks == 0) {
+    if ((block & within_group) == 0) {
       group = panel;
       panel += format.layout().scale_bytes();
     }
@@ -188,17 +188,17 @@ HWY_INLINE void for_each_block(const Format& format, const std::byte* panel, std
   }
 }
 
-/// Calls `body` with the trait of `encoding`.
+/// Calls `body` with the trait of `packing`.
 template <class Body>
-auto with_format(ops::Encoding encoding, Body body) {
-  switch (encoding) {
+auto with_format(ops::Packing packing, Body body) {
+  switch (packing.encoding) {
     case ops::Encoding::kNvfp4:
       return body(Nvfp4Format{});
     case ops::Encoding::kMxfp4:
     case ops::Encoding::kInt4:
     case ops::Encoding::kInt4Float16:
     case ops::Encoding::kInt4Float32:
-      return body(GroupsOf32Format(encoding));
+      return body(GroupedFormat(packing));
     case ops::Encoding::kFp8:
       return body(Fp8Format{});
     case ops::Encoding::kBFloat16:

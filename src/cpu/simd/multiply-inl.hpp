@@ -65,18 +65,19 @@ class Tile {
                        std::int64_t blocks, const void* const* rows, float* HWY_RESTRICT sums) {
     constexpr int kBlockBytes = Format::kBlockBytes;
     const int scale_bytes = format.layout().scale_bytes();
+    const int within_group = format.layout().group_blocks() - 1;
     Tile tile(rows);
     std::memset(sums, 0, sizeof(tile.partial_));
     [[maybe_unused]] const std::byte* group = nullptr;
     for (std::int64_t block = 0; block < blocks; panel += kBlockBytes) {
-      if (block % Format::kGroupBlocks == 0) group = std::exchange(panel, panel + scale_bytes);
+      if ((block & within_group) == 0) group = std::exchange(panel, panel + scale_bytes);
       for (int line = 0; line < kBlockBytes + int{Format::kHasScales}; line += kCacheLine) {
         hwy::Prefetch(panel + kPrefetchDistance + line);
       }
       tile.add_block(format, panel, block++ * kBlockColumns, Steps());
       // Scaling a group's sum costs less than scaling its weights.
       if constexpr (Format::kHasScales) {
-        if (block % Format::kGroupBlocks != 0 && block < blocks) continue;
+        if ((block & within_group) != 0 && block < blocks) continue;
         tile.flush(format.scales(group, 0), format.scales(group, 1), sums);
       }
     }

@@ -29,7 +29,7 @@ struct FragmentCost {
 constexpr FragmentCost kWgmma{16, 0.16, 0.31};
 constexpr FragmentCost kMma{14, 0.45, 0.55};
 constexpr double kDecodePerFragment = 3;
-constexpr double kRescalePerToken = 0.14;   ///< Of INT4: a multiplication for every fourth.
+constexpr double kRescalePerToken = 0.14;   ///< Of INT4 in groups of 32: one product in four.
 constexpr double kThinTileSlowdown = 1.12;  ///< With one unit to a warpgroup, and one block.
 constexpr double kAchievableBandwidth = 0.92;
 
@@ -51,7 +51,13 @@ Tiles tiles_for(UnitFormat weights, const jit::GpuFacts& gpu, const Tiles& hoppe
     // ptxas spills at 96 tokens for sm_120.
     if (quantized && gpu.compute_capability >= 120) tile.tokens = std::min(tile.tokens, 80);
     // Scales that meet the sums take registers, and FP8's codes take twice the room.
-    if (is_int4(weights.encoding)) tile.tokens = std::min(tile.tokens, gpu.runs_wgmma() ? 128 : 80);
+    if (is_int4(weights.encoding)) {
+      const int joined_blocks = ceil_div(weights.group, device::kBlockK);
+      const int on_hopper = weights.group < device::kBlockK ? 128 : 144;
+      const int elsewhere = joined_blocks == 1 ? 80 : 64;
+      tile.tokens = std::min(tile.tokens, gpu.runs_wgmma() ? on_hopper : elsewhere);
+      tile.stage_blocks = round_up(tile.stage_blocks, joined_blocks);
+    }
     if (weights.encoding != Encoding::kFp8) continue;
     tile.tokens = std::min(tile.tokens, 144);
     if (tile.blocks_per_sm > 1 || !gpu.runs_wgmma())
@@ -70,7 +76,7 @@ std::string source_of(const TileConfig& config) {
 
 int unit_bytes(UnitFormat weights) {
   if (weights.to_fp8) return device::kNvfp4AsFp8UnitBytes;
-  return device::unit_bytes(weights.encoding);
+  return device::unit_bytes(weights.encoding, weights.group);
 }
 
 jit::Launch gemm_launch(const TileConfig& config, UnitFormat weights, std::int64_t blocks) {
@@ -84,8 +90,8 @@ double block_nanoseconds(const TileConfig& config, UnitFormat weights, double wi
   const FragmentCost cost = config.on_hopper() ? kWgmma : kMma;
   width = std::clamp<double>(width, config.token_step, config.tokens);
   const double decode = is_quantized(weights.encoding) ? kDecodePerFragment : 0;
-  const double per_token =
-      cost.issue_per_token + (is_int4(weights.encoding) ? kRescalePerToken : 0);
+  const double per_token = cost.issue_per_token +
+                           (is_int4(weights.encoding) ? kRescalePerToken * 32 / weights.group : 0);
   const double fragment =
       std::max(cost.issue + decode + per_token * width, cost.tensor_cores_per_token * width);
   const double bytes = config.units() * unit_bytes(weights) + width * device::kTokenBlockBytes;

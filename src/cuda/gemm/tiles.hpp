@@ -11,12 +11,13 @@
 namespace expertile::cuda {
 
 /// How weights lie in a stage, and what they are decoded to.
-struct UnitFormat {
-  ops::Encoding encoding;
-  bool to_fp8;
+struct UnitFormat : ops::Packing {
+  bool to_fp8 = false;
 
-  // NOLINTNEXTLINE(misc-explicit-constructor): an encoding alone means exact weights.
-  UnitFormat(ops::Encoding encoding, bool to_fp8 = false) : encoding(encoding), to_fp8(to_fp8) {}
+  // NOLINTBEGIN(misc-explicit-constructor): either alone means exact weights.
+  UnitFormat(Encoding encoding) : Packing(encoding) {}
+  UnitFormat(Packing packing, bool to_fp8 = false) : Packing(packing), to_fp8(to_fp8) {}
+  // NOLINTEND(misc-explicit-constructor)
 
   /// The k in a K block.
   int depth() const { return device::kBlockK * (to_fp8 ? 2 : 1); }

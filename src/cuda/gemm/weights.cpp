@@ -67,8 +67,11 @@ std::size_t WeightShape::bytes() const {
 
 std::string unit_type(UnitFormat format, DType dtype) {
   if (format.to_fp8) return "Nvfp4AsFp8Unit";
-  const auto of = [&](std::string_view unit, std::string_view more = "") {
-    return fmt::format("{}Unit<{}{}>", unit, type_name(dtype), more);
+  const auto of = [&](std::string_view unit) {
+    return fmt::format("{}Unit<{}>", unit, type_name(dtype));
+  };
+  const auto int4 = [&](DType scales) {
+    return fmt::format("Int4Unit<{}, {}, {}>", type_name(dtype), type_name(scales), format.group);
   };
   switch (format.encoding) {
     case Encoding::kNvfp4:
@@ -76,11 +79,11 @@ std::string unit_type(UnitFormat format, DType dtype) {
     case Encoding::kMxfp4:
       return of("Mxfp4");
     case Encoding::kInt4:
-      return of("Int4", ", BFloat16");
+      return int4(DType::kBFloat16);
     case Encoding::kInt4Float16:
-      return of("Int4", ", Float16");
+      return int4(DType::kFloat16);
     case Encoding::kInt4Float32:
-      return of("Int4", ", float");
+      return int4(DType::kFloat32);
     case Encoding::kFp8:
       return of("Fp8");
     default:

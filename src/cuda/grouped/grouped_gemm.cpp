@@ -172,7 +172,7 @@ void grouped_gemm(const jit::Gpu& gpu, const ops::GroupedGemmCall& call, const G
 
 void grouped_gemm(const jit::Gpu& gpu, const ops::GroupedGemmCall& call, Arena arena,
                   Stream stream) {
-  static KernelSets<std::tuple<Encoding, Encoding, bool, DType>> sets;
+  static KernelSets<std::tuple<Encoding, ops::Packing, bool, DType>> sets;
   const auto tiles = grouped_tiles(call.b, call.b_packed, gpu.facts());
   const auto& kernels = sets.get(gpu, {call.a, call.b, call.b_packed, call.out}, [&] {
     std::vector<jit::KernelSource> sources;

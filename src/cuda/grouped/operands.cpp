@@ -21,7 +21,7 @@ class Packed final : public ops::PackedMatrices {
          Stream stream)
       : PackedMatrices(spec) {
     if (spec.shape.product() == 0) return;
-    const WeightShape shape{spec.encoding, static_cast<int>(spec.shape[-2]),
+    const WeightShape shape{spec.packing, static_cast<int>(spec.shape[-2]),
                             static_cast<int>(spec.shape[-1]), device::kPaddedBlocks};
     weights_.emplace(gpu, shape, std::array<PackedWeights::Part, 1>{{{"weight", matrices}}},
                      stream);

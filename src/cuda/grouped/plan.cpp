@@ -156,7 +156,7 @@ class Chooser {
 
 }  // namespace
 
-Tiles grouped_tiles(ops::Encoding b, bool b_packed, const jit::GpuFacts& gpu) {
+Tiles grouped_tiles(UnitFormat b, bool b_packed, const jit::GpuFacts& gpu) {
   Tiles tiles = tiles_for(b, gpu, kNvfp4Tiles, kDenseTiles);
   if (b_packed) return tiles;
   for (TileConfig& tile : tiles) {

@@ -23,7 +23,7 @@ struct GroupedPlan {
 };
 
 /// The configurations that a first call with such a B compiles.
-Tiles grouped_tiles(ops::Encoding b, bool b_packed, const jit::GpuFacts& gpu);
+Tiles grouped_tiles(UnitFormat b, bool b_packed, const jit::GpuFacts& gpu);
 
 /// The plan that should be fastest.
 GroupedPlan plan_grouped_gemm(const ops::GroupedGemmCall& call, const jit::GpuFacts& gpu);

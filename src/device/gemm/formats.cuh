@@ -8,6 +8,8 @@
 //     decode(step, fragment)
 //     pack(unit, thread, k, pair)  see pack.cuh
 //     kScaledSteps, scales(step)   optional: see running_scales.cuh
+//     kJoinedBlocks                optional: so many K blocks hold each other's scales, and must
+//                                  share a stage. The constructor then also gets its block of that
 #pragma once
 
 #include "device/gemm/dense.cuh"

@@ -29,13 +29,13 @@ inline constexpr int kPaddedBlocks = 2;
 /// Decoded NVFP4 values are short of this factor: see nvfp4.cuh.
 inline constexpr float kNvfp4Gain = 128.0F;
 
-/// A unit's codes or values, then its scales.
-EXPERTILE_SHARED constexpr int unit_bytes(Encoding encoding) {
+/// A unit's codes or values, then its scales. `group` is the k under one of INT4's.
+EXPERTILE_SHARED constexpr int unit_bytes(Encoding encoding, int group = 32) {
   constexpr int kWeights = kUnitRows * kBlockK;
   if (!is_quantized(encoding)) return 2 * kWeights;
   if (encoding == Encoding::kFp8) return kWeights + 16;
   const ScaleBlock block = scale_block(encoding);
-  return kWeights / 2 + kWeights / block.columns * block.scale_bytes;
+  return kWeights / 2 + kWeights / (is_int4(encoding) ? group : block.columns) * block.scale_bytes;
 }
 
 inline constexpr int kNvfp4UnitBytes = unit_bytes(Encoding::kNvfp4);

@@ -36,7 +36,13 @@ class PackedLoader {
   /// One thread's part of a block of a stage. `unit` counts within the tile.
   __device__ static Unit read(const uint8_t* stage, int unit, int block, int thread) {
     const Holder holder = dealt(unit, thread);
-    return Unit(stage + holder.unit * kStageBytes + block * Unit::kBytes, holder.thread);
+    const uint8_t* const bytes = stage + holder.unit * kStageBytes + block * Unit::kBytes;
+    if constexpr (requires { Unit::kJoinedBlocks; }) {
+      static_assert(kConfig.stage_blocks % Unit::kJoinedBlocks == 0);
+      return Unit(bytes, holder.thread, block);
+    } else {
+      return Unit(bytes, holder.thread);
+    }
   }
 
   /// The first of the two rows that it holds.
