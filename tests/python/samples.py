@@ -83,8 +83,8 @@ class Layer:
         )
 
 
-def exact_experts(device, down=(1, 2, 3, 4), up_scale=1.0, hidden=HIDDEN, **options):
-    """Experts whose results are exact: of `exact_tokens`, expert e makes 144 * down[e] in column 0.
+def exact_projections(device, down=(1, 2, 3, 4), up_scale=1.0, hidden=HIDDEN):
+    """Of `exact_tokens`, expert e makes exactly 144 * down[e] in column 0.
 
     Each matrix is zero but for its first element: gate 4, up 1, and down as given.
     """
@@ -97,7 +97,11 @@ def exact_experts(device, down=(1, 2, 3, 4), up_scale=1.0, hidden=HIDDEN, **opti
 
     gate = first_elements([4] * len(down), HIDDEN, hidden)
     up = first_elements([1] * len(down), HIDDEN, hidden, up_scale)
-    return et.Experts(gate, up, first_elements(down, hidden, HIDDEN), **options)
+    return gate, up, first_elements(down, hidden, HIDDEN)
+
+
+def exact_experts(device, down=(1, 2, 3, 4), up_scale=1.0, hidden=HIDDEN, **options):
+    return et.Experts(*exact_projections(device, down, up_scale, hidden), **options)
 
 
 def exact_tokens(tokens, device):

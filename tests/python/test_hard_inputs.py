@@ -1,9 +1,12 @@
 """Small inputs with exact results, of kinds that have broken other libraries."""
 
+import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import save
 
 import expertile as et
 import expertile.tile as tl
@@ -63,6 +66,56 @@ def test_a_clamp_is_applied(device):
     experts = exact_experts(device, activation=et.clamped_swiglu(4))
     y = experts(exact_tokens(1, device), *samples.first_expert(1, device))
     assert torch.equal(y, first_column([15.712], device))
+
+
+@pytest.mark.parametrize("padding", [torch.nan, torch.inf, 1e30])
+def test_padding_rows_leave_real_rows_alone(device, padding):
+    x = exact_tokens(8, device)
+    x[3:] = padding
+    y = exact_experts(device)(x, *samples.first_expert(8, device))
+    assert torch.equal(y[:3], first_column([144] * 3, device))
+
+
+def test_threads_that_select_at_once_share_nothing(device):
+    rising = torch.arange(262_144, dtype=torch.float32, device=device)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda x: et.topk(x, 2).indices.tolist(), [rising, -rising] * 200))
+    assert found == [[262_143, 262_142], [0, 1]] * 200
+
+
+# Names for the codes and the global scale, and the value of the latter that stands for a quarter.
+MODELOPT = "weight", "weight_scale_2", 0.25
+COMPRESSED_TENSORS = "weight_packed", "weight_global_scale", [4.0]
+
+
+@pytest.mark.parametrize("dialect", [MODELOPT, COMPRESSED_TENSORS])
+@pytest.mark.parametrize("with_input_scales", [(), (0, 1, 3)])
+@pytest.mark.parametrize("header_padding", [0, 1])
+def test_checkpoints_run_alike(device, tmp_path, dialect, with_input_scales, header_padding):
+    """In either dialect, with input scales for none or some experts, and at odd file offsets."""
+    codes, global_scale, quarter = dialect
+    tensors = {"gate.weight": torch.eye(4, samples.HIDDEN).roll(1, dims=1)}
+    for name, stack in zip(("gate", "up", "down"), samples.exact_projections("cpu"), strict=True):
+        for expert in range(4):
+            module = f"experts.{expert}.{name}_proj"
+            tensors[f"{module}.{codes}"] = stack.codes[expert].clone()
+            tensors[f"{module}.weight_scale"] = torch.full_like(stack.scales[expert], 4)
+            tensors[f"{module}.{global_scale}"] = torch.tensor(quarter)
+            if expert in with_input_scales:
+                tensors[f"{module}.input_scale"] = torch.tensor(1e-3)
+    file = save({f"model.layers.0.mlp.{name}": tensor for name, tensor in tensors.items()})
+    length = int.from_bytes(file[:8], "little") + header_padding
+    padded = length.to_bytes(8, "little") + b"{" + b" " * header_padding + file[9:]
+    (tmp_path / "model.safetensors").write_bytes(padded)
+    sizes = {"hidden_size": samples.HIDDEN, "moe_intermediate_size": samples.HIDDEN}
+    routing = {"num_experts": 4, "num_experts_per_tok": 1, "norm_topk_prob": True}
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 1, **sizes, **routing}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    x = exact_tokens(4, device)
+    x[:, 1:5] = torch.eye(4)  # The router sends token e to expert e.
+    y = et.MoE.from_checkpoint(tmp_path, device=device)(x)
+    assert torch.equal(y, first_column([144, 288, 432, 576], device))
 
 
 def test_logits_are_read_through_their_strides(device):

@@ -138,7 +138,8 @@ if os.getuid() == 0:
 """
 
 
-def run_where_nothing_can_be_written(device, has_home):
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_read_only_package_and_home(device, has_home):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         package = shutil.copytree(PACKAGE, folder / "expertile")
@@ -149,11 +150,3 @@ def run_where_nothing_can_be_written(device, has_home):
         output = python("-Bc", script, device, "layer", package=package, environment=environment)
         assert output == "384\n6.0\n144.0\n"
         assert list(folder.iterdir()) == [package]
-
-
-def test_a_read_only_package_and_home(device):
-    run_where_nothing_can_be_written(device, has_home=True)
-
-
-def test_no_home_for_the_cache(cuda):
-    run_where_nothing_can_be_written(cuda, has_home=False)

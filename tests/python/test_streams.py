@@ -158,3 +158,5 @@ def test_runs_on_the_device_of_its_tensors(cuda):
     y = experts(samples.exact_tokens(1, "cuda:1"), *samples.first_expert(1, "cuda:1"))
     assert torch.equal(y, samples.first_column([144], "cuda:1"))
     assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="ids is on cuda:0, expected cuda:1"):
+        experts(samples.exact_tokens(1, "cuda:1"), *samples.first_expert(1, "cuda:0"))
