@@ -18,6 +18,12 @@ Value stack(const Value& a, const Value& b, const Shape& shape, int bit) {
 
 }  // namespace
 
+Shape inserted(const Shape& shape, int axis, std::int64_t extent) {
+  std::vector<std::int64_t> extents(shape.begin(), shape.end());
+  extents.insert(extents.begin() + axis, extent);
+  return Shape(extents);
+}
+
 Value view(const Value& x, const Shape& shape, const BitMap& source) {
   if (shape == x.shape() && source == BitMap::identity(index_bits(shape))) return to_tensor(x);
   Op op{.code = Code::kView, .numbers = {source.flip}};

@@ -55,8 +55,7 @@ struct Route {
     const int64_t first_token = int64_t{blockIdx.x} * params.tokens_per_block;
     const int tokens = Smaller{}(params.tokens - first_token, int64_t{params.tokens_per_block});
     const int team = threadIdx.x / kLanes;
-    // The teams of a warp shuffle together, so those without a token route whatever is in their
-    // row.
+    // A warp's teams shuffle together, so those without a token route whatever is in their row.
     const bool warp_has_token = __any_sync(kAllLanes, team < tokens);
     wait_for_previous_kernel();
     release_next_kernel();

@@ -55,8 +55,8 @@ struct MergeRuns {
   static constexpr int kBlocksPerSm = 6;
 
   static __device__ void run(const Params& params) {
-    __shared__ int64_t
-        sources[kThreads][kRunItems + 1];  // One more, to spread them over the banks.
+    // A thread has one more than it needs, to spread them over the banks.
+    __shared__ int64_t sources[kThreads][kRunItems + 1];
     const int64_t k = params.results.k;
     const int64_t tiles = ceil_div(k, kMergeTile);
     const int64_t slot_of_tile = blockIdx.x % tiles * kMergeTile;
