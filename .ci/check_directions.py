@@ -22,7 +22,6 @@ USES = {
     "src/api": ["src/cpu", "src/cuda", "src/io"],
     "reference": ["include"],
     "cli": ["reference"],
-    "bench": ["reference"],
     "examples": ["include"],
     "python": ["include"],
 }
