@@ -79,8 +79,10 @@ TEST_F(GroupedKernels, Portable) {
 
 class GpuGroupedPlans : public GpuTest {
  protected:
+  /// Each tile, or `only` one, and each way of dealing them out.
   static void expect_right_under_each(const std::vector<Product>& products,
-                                      const std::optional<std::vector<double>>& ends = {}) {
+                                      const std::optional<std::vector<double>>& ends = {},
+                                      const std::optional<device::TileConfig>& only = {}) {
     const Device device = Device::cuda();
     const jit::Gpu gpu(0);
     std::vector<GemmGroup> groups;
@@ -90,6 +92,7 @@ class GpuGroupedPlans : public GpuTest {
     const ops::GroupedGemmCall call = ops::describe_grouped_gemm(groups, ends ? &offsets : nullptr);
 
     for (const device::TileConfig& tile : cuda::grouped_tiles(call.b, call.b_packed, gpu.facts())) {
+      if (only && tile != *only) continue;
       for (const auto& [dealing, blocks] :
            {std::pair{Dealing::kInTurn, 5}, std::pair{Dealing::kClaimed, 7},
             std::pair{Dealing::kSplit, 11}, std::pair{Dealing::kSplit, 200}}) {
@@ -136,6 +139,19 @@ TEST_F(GpuGroupedPlans, PackedInt4InGroupsOf128) {
         GemmTypes{.a = DType::kBFloat16, .b = {}, .packed = true, .out = DType::kFloat32});
   }
   expect_right_under_each(products);
+}
+
+TEST_F(GpuGroupedPlans, OddNumbersOfTiles) {
+  const GemmTypes types{DType::kBFloat16, kNvfp4, true, DType::kBFloat16};
+  for (const device::TileConfig& tile :
+       cuda::grouped_tiles(Encoding::kNvfp4, types.packed, jit::gpu_facts(0))) {
+    std::vector<Product> products;
+    for (const std::int64_t spans : {1, 3, 5}) {
+      products.push_back(random_product(types, {spans * tile.tokens, 128}, {3L * tile.rows(), 128},
+                                        Device::cuda()));
+    }
+    expect_right_under_each(products, {}, tile);
+  }
 }
 
 TEST_F(GpuGroupedPlans, StoredNvfp4) { expect_right({kNvfp4, kNvfp4, false}); }
