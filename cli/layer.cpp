@@ -97,6 +97,12 @@ double bytes_of(const ExpertWeights& weights) {
                              storage_of(weights.down).bytes);
 }
 
+double bytes_of(const Latent& latent) {
+  const auto bytes = [](const auto& weight) { return storage_of(weight).bytes; };
+  return static_cast<double>(std::visit(bytes, latent.to_experts) +
+                             std::visit(bytes, latent.from_experts));
+}
+
 /// The commands have no token ids, so by default they pass over layers with an expert table.
 int default_layer(const std::filesystem::path& checkpoint) {
   const std::vector<int> layers = moe_layers(checkpoint);
@@ -119,15 +125,19 @@ DType Layer::natural_dtype() const {
 }
 
 double Layer::flops_per_token() const {
-  const std::int64_t shared_width = moe.shared() ? moe.shared()->intermediate_size() : 0;
-  const std::int64_t width = moe.routing().top_k * moe.experts().intermediate_size() + shared_width;
-  return static_cast<double>(2 * hidden() *
-                             ((weights.experts.gate ? 3 : 2) * width + moe.experts().count()));
+  const auto weights_of = [&](const Experts& one) {
+    return (weights.experts.gate ? 3 : 2) * one.hidden_size() * one.intermediate_size();
+  };
+  const std::int64_t latent = weights.latent ? 2 * moe.experts().hidden_size() : 0;
+  return static_cast<double>(2 * (moe.routing().top_k * weights_of(moe.experts()) +
+                                  (moe.shared() ? weights_of(*moe.shared()) : 0) +
+                                  hidden() * (moe.experts().count() + latent)));
 }
 
 double Layer::bytes_moved(std::int64_t experts_used, const Tensor& tokens) const {
   return bytes_of(weights.experts) * static_cast<double>(experts_used) / moe.experts().count() +
          (weights.shared ? bytes_of(*weights.shared) : 0) +
+         (weights.latent ? bytes_of(*weights.latent) : 0) +
          static_cast<double>(weights.router_weight.bytes() + 2 * tokens.bytes());
 }
 

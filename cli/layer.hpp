@@ -15,12 +15,12 @@ struct Layer {
   MoE moe;
   double build_seconds = 0;
 
-  std::int64_t hidden() const { return moe.experts().hidden_size(); }
+  std::int64_t hidden() const { return moe.hidden_size(); }
   /// The type of tokens that suits its model.
   DType natural_dtype() const;
   double flops_per_token() const;
-  /// What must move if `experts_used` experts get tokens: their stored weights, the router's and
-  /// the shared expert's, and the tokens in and out.
+  /// What must move if `experts_used` experts get tokens: their stored weights, those that
+  /// every token meets, and the tokens in and out.
   double bytes_moved(std::int64_t experts_used, const Tensor& tokens) const;
 };
 

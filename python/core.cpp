@@ -212,14 +212,16 @@ void bind_moe(nb::module_& module) {
   };
   nb::class_<RouterExtras>(module, "RouterExtras")
       .def(nb::init<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>());
+  nb::class_<Latent>(module, "Latent").def(nb::init<Weight, Weight, MaybeTensor, float>());
   nb::class_<MoE>(module, "MoE")
       .def(nb::init<const Tensor&, const Routing&, Experts, std::optional<Experts>,
-                    const MaybeTensor&, const RouterExtras&>(),
+                    const MaybeTensor&, const RouterExtras&, const std::optional<Latent>&>(),
            WithoutGil())
       .def_static("from_checkpoint", from_checkpoint, WithoutGil())
       .def_prop_ro("routing", &MoE::routing, nb::rv_policy::copy)
       .def_prop_ro("experts", &MoE::experts, nb::rv_policy::copy)
       .def_prop_ro("shared", &MoE::shared, nb::rv_policy::copy)
+      .def_prop_ro("hidden_size", &MoE::hidden_size)
       .def_prop_ro("needs_token_ids", &MoE::needs_token_ids)
       .def("run", &run_moe, kAny, kAny)
       .def("run_with_aux", &run_moe_with_aux, kAny, kAny);

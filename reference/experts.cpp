@@ -48,6 +48,11 @@ double activate(const Activation& activation, double gate, double up) {
       return gate * sigmoid(activation.clamp().alpha * gate) *
              (std::clamp(up, -limit, limit) + activation.clamp().beta);
     }
+    case Activation::kSitu: {
+      const auto [gate_limit, up_limit] = activation.situ();
+      return gate_limit * std::tanh(gate / gate_limit) * sigmoid(gate) * up_limit *
+             std::tanh(up / up_limit);
+    }
     case Activation::kCustom:
       break;
   }
@@ -76,6 +81,15 @@ Values feed_forward(const ExpertWeights& weights, std::int64_t expert, const Val
                  std::ssize(inner) / (std::ssize(x) / hidden));
 }
 
+/// An RMS norm of each row.
+void normalize(Values& rows, const Values& weights, double epsilon) {
+  const std::int64_t width = std::ssize(weights);
+  for (double* row = rows.data(); row < rows.data() + rows.size(); row += width) {
+    const double root = std::sqrt(dot(row, row, width) / static_cast<double>(width) + epsilon);
+    for (std::int64_t i = 0; i < width; ++i) row[i] *= weights[i] / root;
+  }
+}
+
 }  // namespace
 
 Values product(const Values& a, const Values& b, std::int64_t k) {
@@ -94,13 +108,11 @@ Values product(const Values& a, const Values& b, std::int64_t k) {
   return c;
 }
 
-Values experts(const ExpertWeights& weights, const Tensor& x, std::span<const double> ids,
-               std::span<const double> id_weights) {
-  const Values tokens = values(x);
+Values experts(const ExpertWeights& weights, const Values& tokens, std::int64_t hidden,
+               std::span<const double> ids, std::span<const double> id_weights) {
   Values y(tokens.size());
   if (y.empty()) return y;
-  const std::int64_t hidden = x.shape()[-1];
-  const std::int64_t top_k = std::ssize(ids) / (x.size() / hidden);
+  const std::int64_t top_k = std::ssize(ids) / (std::ssize(tokens) / hidden);
 
   std::map<std::int64_t, std::vector<std::int64_t>> slots_of_expert;
   const auto count = static_cast<double>(count_of(weights.up));
@@ -129,15 +141,25 @@ Values experts(const ExpertWeights& weights, const Tensor& x, std::span<const do
 
 Values experts(const ExpertWeights& weights, const Tensor& x, const Tensor& ids,
                const Tensor& id_weights) {
-  return experts(weights, x, values(ids), values(id_weights));
+  return experts(weights, values(x), x.shape()[-1], values(ids), values(id_weights));
 }
 
 Values layer(const LayerWeights& weights, const Tensor& x, const std::optional<Tensor>& ids) {
   const Routes routes = route(weights, x, ids);
-  Values y =
-      experts(weights.experts, x, Values(routes.ids.begin(), routes.ids.end()), routes.weights);
+  const std::int64_t hidden = x.shape()[-1];
+  const Values chosen(routes.ids.begin(), routes.ids.end());
+  Values y;
+  if (const auto& latent = weights.latent) {
+    const Values to_experts = values(latent->to_experts);
+    const std::int64_t width = std::ssize(to_experts) / hidden;
+    y = experts(weights.experts, product(values(x), to_experts, hidden), width, chosen,
+                routes.weights);
+    if (latent->norm) normalize(y, values(*latent->norm), latent->epsilon);
+    y = product(y, values(latent->from_experts), width);
+  } else {
+    y = experts(weights.experts, values(x), hidden, chosen, routes.weights);
+  }
   if (weights.shared) {
-    const std::int64_t hidden = x.shape()[-1];
     const Values shared = feed_forward(*weights.shared, 0, values(x), hidden);
     const std::optional<Tensor>& gate = weights.router_extras.shared_gate;
     const Values logits = gate ? product(values(x), values(*gate), hidden) : Values();

@@ -29,8 +29,8 @@ Values product(const Values& a, const Values& b, std::int64_t k);
 /// As `Experts::operator()`.
 Values experts(const ExpertWeights& weights, const Tensor& x, const Tensor& ids,
                const Tensor& id_weights);
-Values experts(const ExpertWeights& weights, const Tensor& x, std::span<const double> ids,
-               std::span<const double> id_weights);
+Values experts(const ExpertWeights& weights, const Values& tokens, std::int64_t hidden,
+               std::span<const double> ids, std::span<const double> id_weights);
 
 struct Routes {
   std::vector<std::int32_t> ids;  ///< [T, k], best first

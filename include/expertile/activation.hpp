@@ -22,6 +22,13 @@ struct ClampedSwiglu {
   float beta = 0;
 };
 
+/// cap(g, gate_limit) * sigmoid(g) * cap(u, up_limit), where cap(x, c) is c * tanh(x / c). Kimi K3
+/// has {4, 25}.
+struct Situ {
+  float gate_limit = 0;
+  float up_limit = 0;
+};
+
 /// What an expert makes of each channel's gate and up, or of its up alone. Every one is an
 /// elementwise function of the tile language, in float32, which is compiled into the experts.
 class EXPERTILE_API Activation {
@@ -32,6 +39,7 @@ class EXPERTILE_API Activation {
     kGegluTanh,  ///< The same, with the tanh form of gelu.
     kRelu2,      ///< relu(up) squared, with no gate.
     kClampedSwiglu,
+    kSitu,
     kCustom,
   };
 
@@ -41,6 +49,7 @@ class EXPERTILE_API Activation {
   /// One of the first four kinds.
   explicit(false) Activation(Kind kind = kSwiglu);
   explicit(false) Activation(const ClampedSwiglu& clamp);
+  explicit(false) Activation(const Situ& situ);
   /// These trace `body` at once. They throw, with the line, if it does more than compute one float
   /// from its arguments.
   Activation(std::string_view name, const Gated& body);
@@ -51,6 +60,8 @@ class EXPERTILE_API Activation {
   bool is_gated() const;
   /// Only of kClampedSwiglu.
   const ClampedSwiglu& clamp() const { return clamp_; }
+  /// Only of kSitu.
+  const Situ& situ() const { return situ_; }
   /// For the back ends.
   const tile::Formula& formula() const { return *formula_; }
 
@@ -60,6 +71,7 @@ class EXPERTILE_API Activation {
  private:
   Kind kind_;
   ClampedSwiglu clamp_;
+  Situ situ_;
   std::string name_;
   const tile::Formula* formula_;
 };

@@ -14,6 +14,16 @@
 
 namespace expertile {
 
+/// For routed experts that work at a width L of their own, as in Nemotron-3 Super and Kimi K3. The
+/// router and the shared expert still read the layer's tokens.
+struct Latent {
+  Weight to_experts;    ///< [L, H]
+  Weight from_experts;  ///< [H, L]
+  /// [L]: the weights of an RMS norm, which the experts' weighted sum passes through first.
+  std::optional<Tensor> norm{};
+  float epsilon = 1e-5F;  ///< Of that norm.
+};
+
 /// Everything that defines a layer, before it is packed for a device.
 struct LayerWeights {
   Tensor router_weight;
@@ -22,6 +32,7 @@ struct LayerWeights {
   ExpertWeights experts;
   std::optional<ExpertWeights> shared;
   RouterExtras router_extras{};
+  std::optional<Latent> latent{};
 };
 
 /// Where a layer reports its routing. All are contiguous, on the layer's device.
@@ -41,11 +52,13 @@ class Router;
 /// A whole layer: router, routed experts and shared expert. Immutable and shareable, as `Experts`.
 class EXPERTILE_API MoE {
  public:
-  /// `router_weight` is [E, H] and `router_bias` [E]; they and the extras are copied to the
-  /// experts' device, once ready on `stream`. `shared` holds one expert, of any width and format.
+  /// `router_weight` is [E, H] and `router_bias` [E]; they, the extras and `latent` are copied to
+  /// the experts' device, once ready on `stream`. `shared` holds one expert, of any width and
+  /// format.
   MoE(const Tensor& router_weight, const Routing& routing, const Experts& experts,
       const std::optional<Experts>& shared = {}, const std::optional<Tensor>& router_bias = {},
-      const RouterExtras& router_extras = {}, Stream stream = {});
+      const RouterExtras& router_extras = {}, const std::optional<Latent>& latent = {},
+      Stream stream = {});
   /// With fp8 activations, a shared expert that is not NVFP4 runs exactly.
   explicit MoE(const LayerWeights& weights, const ExpertsOptions& options = {});
 
@@ -57,6 +70,8 @@ class EXPERTILE_API MoE {
   const Routing& routing() const { return routing_; }
   const Experts& experts() const { return experts_; }
   const std::optional<Experts>& shared() const { return shared_; }
+  /// H. With a `Latent`, that of the experts is L.
+  std::int64_t hidden_size() const;
   Device device() const { return experts_.device(); }
   /// Whether it has an expert table.
   bool needs_token_ids() const { return needs_token_ids_; }
@@ -82,6 +97,7 @@ class EXPERTILE_API MoE {
   Routing routing_;
   Experts experts_;
   std::optional<Experts> shared_;
+  std::shared_ptr<const ops::ExpertsKernel> routed_;  ///< With the latent projections, if any.
   std::shared_ptr<const ops::Router> router_;
   bool gates_shared_;
   bool needs_token_ids_;

@@ -9,7 +9,7 @@ from expertile._errors import CheckpointError, DeviceError
 from expertile._experts import Experts
 from expertile._functions import clamped_swiglu
 from expertile._grouped_gemm import PackedTensor, grouped_gemm, pack
-from expertile._moe import Aux, MoE
+from expertile._moe import Aux, Latent, MoE
 from expertile._quantize import QuantizedTensor, quantize
 from expertile._routing import Routing, route
 from expertile._topk import TopK, topk
@@ -22,6 +22,7 @@ __all__ = [
     "CheckpointError",
     "DeviceError",
     "Experts",
+    "Latent",
     "MoE",
     "PackedTensor",
     "QuantizedTensor",

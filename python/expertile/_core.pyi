@@ -152,7 +152,18 @@ class RouterExtras:
         /,
     ) -> None: ...
 
+class Latent:
+    def __init__(
+        self,
+        to_experts: Tensor | QuantizedTensor,
+        from_experts: Tensor | QuantizedTensor,
+        norm: Tensor | None,
+        epsilon: float,
+        /,
+    ) -> None: ...
+
 class MoE:
+    hidden_size: int
     needs_token_ids: bool
     routing: Routing
     experts: Experts
@@ -165,6 +176,7 @@ class MoE:
         shared: Experts | None,
         router_bias: Tensor | None,
         extras: RouterExtras,
+        latent: Latent | None,
         /,
     ) -> None: ...
     @staticmethod

@@ -2,10 +2,11 @@ from os import PathLike
 from typing import Literal, NamedTuple, overload
 
 from expertile import _core
-from expertile._arguments import flag, instance
+from expertile._arguments import flag, instance, number
 from expertile._call import finished_view, optional_view
 from expertile._experts import Experts, checkpoint_place
 from expertile._frameworks import Array
+from expertile._quantize import Weight, finished_weight
 from expertile._routing import Routing
 from expertile._tracing import Immutable, is_traced, operators
 
@@ -24,6 +25,31 @@ class Aux(NamedTuple):
     token's scores scaled to sum to one. It is 1 under an even load, and 0 with no tokens."""
 
 
+class Latent(NamedTuple):
+    """For routed experts that work at a width L of their own, as in Nemotron-3 Super and Kimi K3.
+
+    The router and the shared expert still read the layer's tokens.
+    """
+
+    to_experts: Weight
+    """[L, H], dense or quantised."""
+    from_experts: Weight
+    """[H, L], likewise."""
+    norm: Array | None = None
+    """[L]: the weights of an RMS norm, which the experts' weighted sum passes through first."""
+    epsilon: float = 1e-5
+    """Of that norm."""
+
+
+def _native_latent(latent: Latent) -> _core.Latent:
+    return _core.Latent(
+        finished_weight("MoE", "latent.to_experts", latent.to_experts),
+        finished_weight("MoE", "latent.from_experts", latent.from_experts),
+        optional_view("MoE", "latent.norm", latent.norm),
+        number("MoE", "latent.epsilon", latent.epsilon),
+    )
+
+
 class MoE(Immutable):
     """A whole layer: router, routed experts and shared expert. Immutable, as `Experts` is.
 
@@ -38,6 +64,7 @@ class MoE(Immutable):
         shared_gate: [H]. The shared expert's result is multiplied by sigmoid(shared_gate . x).
         expert_table: [V, k] of int32 or int64: the experts of each token id, in place of the
             router's choice. Calls then need `token_ids`.
+        latent: The projections around routed experts that have a width of their own.
     """
 
     def __init__(
@@ -52,6 +79,7 @@ class MoE(Immutable):
         expert_scales: Array | None = None,
         shared_gate: Array | None = None,
         expert_table: Array | None = None,
+        latent: Latent | None = None,
     ) -> None:
         self._native = _core.MoE(
             finished_view("MoE", "router_weight", router_weight),
@@ -65,10 +93,12 @@ class MoE(Immutable):
                 optional_view("MoE", "shared_gate", shared_gate),
                 optional_view("MoE", "expert_table", expert_table),
             ),
+            None if latent is None else _native_latent(instance("MoE", "latent", latent, Latent)),
         )
         self._routing = routing
         self._experts = experts
         self._shared = shared
+        self._hidden_size = self._native.hidden_size
 
     @classmethod
     def from_checkpoint(
@@ -103,6 +133,7 @@ class MoE(Immutable):
         moe._routing = Routing(*native.routing.fields())
         moe._experts = Experts._wrap(native.experts)
         moe._shared = None if native.shared is None else Experts._wrap(native.shared)
+        moe._hidden_size = native.hidden_size
         return moe
 
     @overload
@@ -156,7 +187,7 @@ class MoE(Immutable):
     @property
     def hidden_size(self) -> int:
         """H"""
-        return self._experts.hidden_size
+        return self._hidden_size
 
     @property
     def device(self) -> str:

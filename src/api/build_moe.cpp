@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "api/backend.hpp"
+#include "api/latent.hpp"
 #include "base/check.hpp"
 #include "cuda/backend.hpp"
 #include "expertile/moe.hpp"
@@ -16,6 +17,13 @@ std::shared_ptr<const ops::Router> build_router(const Tensor& weight,
                                                 const ops::ExpertsSpec& experts, Stream stream) {
   return api::backend_of(experts.device)
       .build_router(ops::describe_router(weight, bias, extras, routing, experts, stream), stream);
+}
+
+/// Routed experts as their router sees them.
+ops::ExpertsSpec from_outside(ops::ExpertsSpec experts, const std::optional<Latent>& latent,
+                              Stream stream) {
+  if (latent) experts.hidden = api::describe_latent(*latent, experts, stream)[0].columns;
+  return experts;
 }
 
 /// A shared expert is often kept in 16 bits beside NVFP4 ones, and then runs exactly.
@@ -33,10 +41,13 @@ struct MoE::Parts {
   std::optional<Experts> shared;
   std::shared_ptr<const ops::Router> router;
   RouterExtras extras;
+  std::optional<Latent> latent;
+  Stream stream;
 
   /// For a GPU the parts are built side by side, since most of their time goes to the compiler.
   static Parts build(const LayerWeights& weights, const ExpertsOptions& options) {
-    const ops::ExpertsSpec spec = ops::describe_experts(weights.experts, options);
+    const ops::ExpertsSpec spec = from_outside(ops::describe_experts(weights.experts, options),
+                                               weights.latent, options.stream);
     const auto when = spec.device.is_cpu() ? std::launch::deferred : std::launch::async;
     auto router = std::async(when, [&] {
       return build_router(weights.router_weight, weights.router_bias, weights.router_extras,
@@ -46,18 +57,20 @@ struct MoE::Parts {
       if (!weights.shared) return std::nullopt;
       return Experts(*weights.shared, options_for_shared(*weights.shared, options));
     });
-    return {weights.routing, Experts(weights.experts, options), shared.get(), router.get(),
-            weights.router_extras};
+    return {weights.routing,       Experts(weights.experts, options),
+            shared.get(),          router.get(),
+            weights.router_extras, weights.latent,
+            options.stream};
   }
 };
 
 MoE::MoE(const Tensor& router_weight, const Routing& routing, const Experts& experts,
          const std::optional<Experts>& shared, const std::optional<Tensor>& router_bias,
-         const RouterExtras& router_extras, Stream stream)
+         const RouterExtras& router_extras, const std::optional<Latent>& latent, Stream stream)
     : MoE(Parts{routing, experts, shared,
                 build_router(router_weight, router_bias, router_extras, routing,
-                             experts.kernel_->spec(), stream),
-                router_extras}) {}
+                             from_outside(experts.kernel_->spec(), latent, stream), stream),
+                router_extras, latent, stream}) {}
 
 MoE::MoE(const LayerWeights& weights, const ExpertsOptions& options)
     : MoE(Parts::build(weights, options)) {}
@@ -66,6 +79,8 @@ MoE::MoE(Parts parts)
     : routing_(parts.routing),
       experts_(std::move(parts.experts)),
       shared_(std::move(parts.shared)),
+      routed_(parts.latent ? api::within(*parts.latent, experts_.kernel_, parts.stream)
+                           : experts_.kernel_),
       router_(std::move(parts.router)),
       gates_shared_(parts.extras.shared_gate.has_value()),
       needs_token_ids_(parts.extras.expert_table.has_value()) {
@@ -74,9 +89,9 @@ MoE::MoE(Parts parts)
   require(!shared_->kernel_->spec().weights_on_input,
           "MoE: shared has weights_on_input, expected that only of routed experts");
   require(shared_->count() == 1, "MoE: shared holds {} experts, expected 1", shared_->count());
-  require(shared_->hidden_size() == experts_.hidden_size(),
-          "MoE: shared has hidden size {}, expected {} like experts", shared_->hidden_size(),
-          experts_.hidden_size());
+  require(shared_->hidden_size() == hidden_size(),
+          "MoE: shared has hidden size {}, expected {} like router_weight", shared_->hidden_size(),
+          hidden_size());
   require(shared_->device() == device(), "MoE: shared is on {}, expected {} like experts",
           shared_->device(), device());
 }
@@ -91,8 +106,10 @@ Precompiled precompile(const LayerWeights& weights, std::string_view architectur
   }
   const ops::RouterSpec router =
       ops::describe_router(weights.router_weight, weights.router_bias, weights.router_extras,
-                           weights.routing, specs[0], {});
-  return cuda::precompile(specs, router, architecture);
+                           weights.routing, from_outside(specs[0], weights.latent, {}), {});
+  if (!weights.latent) return cuda::precompile(specs, {}, router, architecture);
+  return cuda::precompile(specs, api::describe_latent(*weights.latent, specs[0], {}), router,
+                          architecture);
 }
 
 }  // namespace expertile

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "api/latent.hpp"
 #include "api/matrices.hpp"
 #include "base/check.hpp"
 #include "cpu/elements.hpp"
@@ -105,6 +106,19 @@ class Examiner {
     }
   }
 
+  void add_latent(const Latent& latent, const ExpertWeights& experts) {
+    const auto [in, out] =
+        api::describe_latent(latent, ops::describe_experts(experts, {.device = Device::cpu()}), {});
+    const auto add = [&](const std::string& name, const Weight& weight,
+                         const ops::LinearSpec& spec) {
+      add_projection(name, api::split(spec.name, std::vector{weight}, Device::cpu(), {}),
+                     spec.packing.encoding);
+    };
+    add("the projection to the experts", latent.to_experts, in);
+    add("the projection from the experts", latent.from_experts, out);
+    add_dense("the norm after the experts", latent.norm);
+  }
+
   void add_experts(std::string_view owner, const ExpertWeights& weights) {
     const ops::ExpertsSpec spec = ops::describe_experts(weights, {.device = Device::cpu()});
     const auto add = [&](std::string_view name, const Projection& projection, Encoding encoding) {
@@ -177,6 +191,8 @@ std::vector<Finding> examine(const LayerWeights& weights) {
   examiner.add_dense("the router's bias", weights.router_bias);
   examiner.add_dense("the bias of the router's logits", weights.router_extras.logit_bias);
   examiner.add_dense("the shared expert's gate", weights.router_extras.shared_gate);
+  examiner.add_dense("the list of the experts' scales", weights.router_extras.expert_scales);
+  if (weights.latent) examiner.add_latent(*weights.latent, weights.experts);
   examiner.add_experts("expert", weights.experts);
   if (weights.shared) examiner.add_experts("the shared expert", *weights.shared);
   return std::move(examiner).findings();

@@ -70,9 +70,11 @@ Tensor checked_token_ids(const std::optional<Tensor>& given, Device device, std:
 
 }  // namespace
 
+std::int64_t MoE::hidden_size() const { return routed_->spec().hidden; }
+
 std::size_t MoE::workspace_size(std::int64_t tokens) const {
   require(tokens >= 0, "MoE: tokens is {}, expected at least 0", tokens);
-  const ops::ExpertsKernel& routed = *experts_.kernel_;
+  const ops::ExpertsKernel& routed = *routed_;
   const ops::ExpertsKernel* const shared = shared_ ? shared_->kernel_.get() : nullptr;
   const std::int64_t batch = std::min(tokens, routed.max_tokens(routing_.top_k, shared));
   Arena arena;
@@ -92,7 +94,7 @@ void MoE::operator()(const Tensor& x, const Tensor& y, const Aux& aux, Workspace
 
 void MoE::run(const Tensor& x, const Tensor& y, const Aux* aux, Workspace workspace, Stream stream,
               const std::optional<Tensor>& token_ids) const {
-  const ops::ExpertsKernel& routed = *experts_.kernel_;
+  const ops::ExpertsKernel& routed = *routed_;
   const ops::ExpertsKernel* const shared = shared_ ? shared_->kernel_.get() : nullptr;
   const int top_k = routing_.top_k;
   const std::int64_t tokens = api::check_tokens("MoE", routed, x, y);

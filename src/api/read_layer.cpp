@@ -49,7 +49,8 @@ LayerWeights read_layer(const std::filesystem::path& folder, std::optional<int> 
                        .routing = stored.routing,
                        .experts = std::move(stored.experts),
                        .shared = std::move(stored.shared),
-                       .router_extras = stored.router_extras};
+                       .router_extras = stored.router_extras,
+                       .latent = std::move(stored.latent)};
   if (stored.channel_weights) {
     weights.router_weight = folded_router(weights.router_weight, *stored.channel_weights);
   }

@@ -9,6 +9,7 @@
 #include "cpu/experts.hpp"
 #include "cpu/grouped_gemm.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/linear.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/quantize.hpp"
 #include "cpu/route.hpp"
@@ -92,6 +93,11 @@ class CpuBackend final : public ops::Backend {
                                                     const ops::ExpertMatrices& matrices,
                                                     Stream /*stream*/) const override {
     return cpu::build_experts(spec, matrices);
+  }
+
+  std::unique_ptr<ops::Linear> build_linear(const ops::LinearSpec& spec, const ops::Matrix& matrix,
+                                            Stream /*stream*/) const override {
+    return cpu::build_linear(spec, matrix);
   }
 
   std::unique_ptr<ops::Router> build_router(const ops::RouterSpec& spec,

@@ -200,9 +200,6 @@ class Pass {
     activator.flush();
   }
 
-  /// From this many rows to an expert, the matrix unit repays its separate decoding.
-  static constexpr std::int64_t kManyRows = 6;
-
   const PackedExperts& experts_;
   bool many_rows_;
   Assignment assignment_;

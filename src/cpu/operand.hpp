@@ -14,6 +14,8 @@ namespace expertile::cpu {
 
 inline constexpr std::int64_t kCacheLineBytes = 64;
 inline constexpr std::int64_t kMaxRowPadding = 2 * kCacheLineBytes;
+/// From this many rows to a panel, the matrix unit repays its separate decoding.
+inline constexpr std::int64_t kManyRows = 6;
 
 /// An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
 constexpr std::int64_t padded_row_bytes(std::int64_t bytes) {

@@ -12,6 +12,7 @@
 #include "cuda/experts.hpp"
 #include "cuda/grouped/grouped_gemm.hpp"
 #include "cuda/grouped/operands.hpp"
+#include "cuda/linear.hpp"
 #include "cuda/quantize.hpp"
 #include "cuda/route.hpp"
 #include "cuda/router.hpp"
@@ -107,6 +108,11 @@ class CudaBackend final : public ops::Backend {
                                      Experts::default_tiles(spec, gpu_.facts()), stream);
   }
 
+  std::unique_ptr<ops::Linear> build_linear(const ops::LinearSpec& spec, const ops::Matrix& matrix,
+                                            Stream stream) const override {
+    return std::make_unique<Linear>(gpu_, spec, matrix, stream);
+  }
+
   std::unique_ptr<ops::Router> build_router(const ops::RouterSpec& spec,
                                             Stream stream) const override {
     return std::make_unique<Router>(gpu_, spec, stream);
@@ -175,7 +181,8 @@ const ops::Backend& backend(int index) {
   return opened.try_emplace(index, index).first->second;
 }
 
-Precompiled precompile(std::span<const ops::ExpertsSpec> experts, const ops::RouterSpec& router,
+Precompiled precompile(std::span<const ops::ExpertsSpec> experts,
+                       std::span<const ops::LinearSpec> linears, const ops::RouterSpec& router,
                        std::string_view architecture) {
   const jit::GpuFacts gpu = facts_of(architecture);
   std::vector<jit::KernelSource> sources;
@@ -187,6 +194,7 @@ Precompiled precompile(std::span<const ops::ExpertsSpec> experts, const ops::Rou
   };
   for (const ops::ExpertsSpec& spec : experts)
     add(Experts::sources(spec, Experts::default_tiles(spec, gpu)));
+  for (const ops::LinearSpec& spec : linears) add(Linear::sources(spec, gpu));
   add(Router::sources(router.selector, static_cast<int>(router.weight.shape()[1]), gpu));
   return {static_cast<int>(sources.size()), jit::precompile(gpu, sources)};
 }

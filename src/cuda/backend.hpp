@@ -15,7 +15,8 @@ const ops::Backend& backend(int index);
 std::vector<BackendStatus> status();
 
 /// Fills the disk cache with the kernels of a layer, for GPUs of `architecture`, such as "sm_90".
-Precompiled precompile(std::span<const ops::ExpertsSpec> experts, const ops::RouterSpec& router,
+Precompiled precompile(std::span<const ops::ExpertsSpec> experts,
+                       std::span<const ops::LinearSpec> linears, const ops::RouterSpec& router,
                        std::string_view architecture);
 
 }  // namespace expertile::cuda

@@ -14,7 +14,7 @@ namespace expertile::cuda {
 enum class GemmRole : std::uint8_t {
   kGateUp,  ///< Gathers tokens; stores activations, tiled.
   kDown,    ///< Reads those; stores rows of the tokens' type.
-  kLogits,  ///< Gathers tokens; stores rows of float32.
+  kLogits,  ///< Gathers tokens; stores rows of float32. A latent projection is one too.
 };
 
 struct GemmSpec {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 #include <system_error>
 #include <utility>
@@ -21,6 +22,7 @@ constexpr int kMaxLayers = 1 << 16;
 constexpr int kMaxWidth = 1 << 20;
 
 constexpr std::array kMethods{"greedy"sv, "group_limited_greedy"sv};
+constexpr std::string_view kSitu = "situ";
 constexpr FixedOption kNoClamp{"swiglu_limit", "null"};
 
 /// By their names in transformers.
@@ -51,6 +53,12 @@ int integer_or(const Json& value, int fallback, int low, int high) {
   return value ? static_cast<int>(value.integer(low, high)) : fallback;
 }
 
+float positive(const Json& value) {
+  const float number = value.finite_float();
+  if (!std::isnormal(number) || number < 0) value.refuse("a positive number");
+  return number;
+}
+
 Json first_present(const Json& model, const Aliases& keys) {
   const auto found = std::ranges::find_if(keys, [&](auto key) { return bool{model[key]}; });
   return model[found != keys.end() ? *found : keys.front()];
@@ -77,19 +85,22 @@ Activation read_activation(const Json& model, const Family& family) {
                                      : Activation(kind).is_gated() == activation.is_gated();
       if (fits) names.push_back(name);
     }
+    if (family.has_situ) names.push_back(kSitu);
     const std::string_view name = given.one_of(names);
-    activation =
-        std::ranges::find_if(kActivations, [&](auto one) { return one.first == name; })->second;
+    if (name == kSitu) {
+      activation = Situ{positive(model["activation_situ_beta"]),
+                        positive(model["activation_situ_linear_beta"])};
+    } else {
+      activation =
+          std::ranges::find_if(kActivations, [&](auto one) { return one.first == name; })->second;
+    }
   }
   if (!family.clamp) {
     check_fixed(model, kNoClamp);
     return activation;
   }
   ClampedSwiglu clamp = *family.clamp;
-  if (const Json limit = model[kNoClamp.key]) {
-    clamp.limit = limit.finite_float();
-    if (clamp.limit <= 0) limit.refuse("a positive number");
-  }
+  if (const Json limit = model[kNoClamp.key]) clamp.limit = positive(limit);
   return clamp;
 }
 
@@ -101,9 +112,9 @@ Routing read_routing(const Json& model, const Family& family, int experts) {
   if (const Json value = model[family.scale_key]) routing.scale = value.finite_float();
   const Json method = model[family.method_key];
   if (family.always_groups || (method && method.one_of(kMethods) != "greedy")) {
-    routing.groups = static_cast<int>(model["n_group"].integer(1, experts));
+    routing.groups = static_cast<int>(model[family.groups_key].integer(1, experts));
     if (experts % routing.groups != 0) {
-      model["n_group"].refuse(fmt::format("a divisor of the {} experts", experts));
+      model[family.groups_key].refuse(fmt::format("a divisor of the {} experts", experts));
     }
     routing.top_groups = static_cast<int>(model["topk_group"].integer(1, routing.groups));
   }
@@ -214,6 +225,10 @@ Config read_config(const fs::path& folder) {
       family.shared_width_key.empty()
           ? config.width * integer_or(model[family.shared_count_key], 0, 0, kMaxExperts)
           : model[family.shared_width_key].integer(0, kMaxWidth);
+  config.latent_width = integer_or(model[family.latent.width_key], 0, 1, kMaxWidth);
+  if (const Json norm = model[family.latent.norm_key]; norm && norm.boolean()) {
+    config.latent_epsilon = positive(model["rms_norm_eps"]);
+  }
   config.routing = read_routing(model, family, config.experts);
   return config;
 }

@@ -20,7 +20,9 @@ struct Config {
   int experts = 0;
   std::int64_t hidden = 0;
   std::int64_t width = 0;
-  std::int64_t shared_width = 0;  ///< Zero if there is no shared expert.
+  std::int64_t shared_width = 0;        ///< Zero if there is no shared expert.
+  std::int64_t latent_width = 0;        ///< Zero if the routed experts work at `hidden`.
+  std::optional<float> latent_epsilon;  ///< If their sum has a norm.
   Activation activation;
   Routing routing;
 

@@ -33,6 +33,15 @@ struct LayerTypes {
   std::string_view by_table{};  ///< A layer whose experts follow from the token's id.
 };
 
+/// Routed experts that work at a width of their own, if the configuration names one.
+struct LatentNames {
+  std::string_view width_key{};
+  std::string_view to_experts{};  ///< Modules, relative to the MoE block, as is `norm`.
+  std::string_view from_experts{};
+  std::string_view norm_key{};  ///< Whether there is one. It has "rms_norm_eps".
+  std::string_view norm{};
+};
+
 /// An option of which one value is implemented. It may be absent.
 struct FixedOption {
   std::string_view key;
@@ -47,10 +56,12 @@ struct Family {
   std::string_view width_key;
   std::string_view shared_count_key{};  ///< The shared expert is this many times as wide...
   std::string_view shared_width_key{};  ///< ...or this wide.
+  LatentNames latent{};
 
   std::string_view activation_key = "hidden_act";
   Activation::Kind activation = Activation::kSwiglu;  ///< If that key is absent.
   std::optional<ClampedSwiglu> clamp{};               ///< "swiglu_limit" replaces its limit.
+  bool has_situ = false;                              ///< Whether that key may say "situ".
   /// Of the routed experts: each module's ".bias", or "_bias" after the first of `experts`.
   bool biases = false;
   bool weights_on_input = false;
@@ -61,6 +72,7 @@ struct Family {
   std::string_view scale_key{};
   std::string_view method_key{};  ///< "greedy", or "group_limited_greedy" to choose groups first.
   bool always_groups = false;
+  std::string_view groups_key = "n_group";
 
   // Which layers have experts. The first of these three that a checkpoint has replaces all others.
   LayerTypes layer_types{};

@@ -76,12 +76,17 @@ class BlockReader {
   StoredLayer read() && {
     read_router();
     const ExpertNames& names = best_of(family_.experts);
-    layer_.experts = read_experts(names, config_.experts, config_.width);
+    const bool has_latent = config_.latent_width > 0;
+    if (has_latent) layer_.latent = read_latent();
+    layer_.experts = read_experts(
+        names, config_.experts, has_latent ? config_.latent_width : config_.hidden, config_.width);
     layer_.experts.weights_on_input = family_.weights_on_input;
     if (family_.biases) layer_.experts.biases = read_biases(names);
     if (config_.shared_width > 0) {
-      layer_.shared = read_experts(best_of(family_.shared), std::nullopt, config_.shared_width);
-      if (!family_.shared_gate.empty()) layer_.shared_gate = read_rows(family_.shared_gate, 1);
+      layer_.shared =
+          read_experts(best_of(family_.shared), std::nullopt, config_.hidden, config_.shared_width);
+      if (!family_.shared_gate.empty())
+        layer_.shared_gate = read_matrix(family_.shared_gate, 1, config_.hidden);
     }
     check_nothing_left();
     return std::move(layer_);
@@ -120,15 +125,25 @@ class BlockReader {
     return floats(module(name), {config_.experts}, role).view();
   }
 
-  Weight read_rows(std::string_view name, int rows) {
-    return read_module(shards_, module(name), {.rows = rows, .columns = config_.hidden})
-        .front()
-        .weight;
+  Weight read_matrix(std::string_view name, std::int64_t rows, std::int64_t columns) {
+    return read_module(shards_, module(name), {.rows = rows, .columns = columns}).front().weight;
+  }
+
+  Latent read_latent() {
+    const LatentNames& names = family_.latent;
+    const std::int64_t width = config_.latent_width;
+    Latent latent{read_matrix(names.to_experts, width, config_.hidden),
+                  read_matrix(names.from_experts, config_.hidden, width)};
+    if (config_.latent_epsilon) {
+      latent.norm = floats(module(names.norm) + ".weight", {width}, "a norm's weights").view();
+      latent.epsilon = *config_.latent_epsilon;
+    }
+    return latent;
   }
 
   void read_router() {
     layer_.routing = config_.routing;
-    layer_.router = read_rows(first_present(family_.router), config_.experts);
+    layer_.router = read_matrix(first_present(family_.router), config_.experts, config_.hidden);
     layer_.router_extras.logit_bias = per_expert(family_.logit_bias, "a bias");
     layer_.router_extras.expert_scales = per_expert(family_.expert_scales, "scales");
     if (has_table_) {
@@ -174,15 +189,15 @@ class BlockReader {
   }
 
   ExpertWeights read_experts(const ExpertNames& names, std::optional<int> count,
-                             std::int64_t width) {
+                             std::int64_t hidden, std::int64_t width) {
     const bool gated = !names.gate.empty();
     const bool fused = names.up.empty();
-    const ModuleShape widening{count,          fused ? 2 : 1,     width,
-                               config_.hidden, names.interleaved, names.transposed};
+    const ModuleShape widening{count,  fused ? 2 : 1,     width,
+                               hidden, names.interleaved, names.transposed};
     const auto first = read_projection(gated ? names.gate : names.up, widening);
     const auto up = gated && !fused ? read_projection(names.up, widening) : first;
     const auto down =
-        read_projection(names.down, {count, 1, config_.hidden, width, false, names.transposed});
+        read_projection(names.down, {count, 1, hidden, width, false, names.transposed});
     check_alike(first, first.front());
     check_alike(up, first.front());
     check_alike(down, down.front());

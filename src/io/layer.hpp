@@ -33,6 +33,7 @@ struct StoredLayer {
   Routing routing;
   ExpertWeights experts;
   std::optional<ExpertWeights> shared;
+  std::optional<Latent> latent;
   std::vector<ExpertModule> expert_modules;
 };
 

@@ -16,6 +16,7 @@
 #include "expertile/tensor.hpp"
 #include "ops/experts.hpp"
 #include "ops/grouped_gemm.hpp"
+#include "ops/linear.hpp"
 #include "ops/router.hpp"
 #include "ops/topk.hpp"
 
@@ -55,13 +56,15 @@ class Backend {
   virtual std::size_t grouped_gemm_workspace_size(const GroupedGemmCall& call) const = 0;
   virtual void grouped_gemm(const GroupedGemmCall& call, Arena arena, Stream stream) const = 0;
 
-  /// These three wait for `stream`, and keep no reference to the tensors that they were given.
+  /// These four wait for `stream`, and keep no reference to the tensors that they were given.
   virtual std::unique_ptr<PackedMatrices> pack(const PackedSpec& spec,
                                                std::span<const Matrix> matrices,
                                                Stream stream) const = 0;
   virtual std::unique_ptr<ExpertsKernel> build_experts(const ExpertsSpec& spec,
                                                        const ExpertMatrices& matrices,
                                                        Stream stream) const = 0;
+  virtual std::unique_ptr<Linear> build_linear(const LinearSpec& spec, const Matrix& matrix,
+                                               Stream stream) const = 0;
   virtual std::unique_ptr<Router> build_router(const RouterSpec& spec, Stream stream) const = 0;
 };
 

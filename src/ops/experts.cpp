@@ -10,9 +10,6 @@ namespace {
 
 constexpr Names<Activations, 2> kActivations{"Experts: activations", {"exact", "fp8"}};
 
-/// Far above any real model, and low enough that kernels index within a matrix in 32 bits.
-constexpr std::int64_t kMaxWidth = std::int64_t{1} << 17;
-
 struct Description {
   Shape shape;
   ops::Encoding encoding;
@@ -138,6 +135,7 @@ std::vector<float> ops::deal_biases(std::span<const float> biases, int experts, 
 
 std::string ops::matrix_name(std::string_view projection, std::int64_t index) {
   if (projection == kPackedProjection) return fmt::format("pack: matrix {} of weight", index);
+  if (projection.starts_with("latent.")) return fmt::format("MoE: {}", projection);
   return fmt::format("Experts: {} of expert {}", projection, index);
 }
 

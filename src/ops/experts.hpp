@@ -15,6 +15,9 @@
 
 namespace expertile::ops {
 
+/// Far above any real model, and low enough that kernels index within a matrix in 32 bits.
+inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 17;
+
 /// One [N, K] matrix as the caller gave it, with any strides and, if it comes from a file, any
 /// alignment. A GPU's back end may also get one on the host, which is then contiguous.
 struct Matrix {
@@ -102,7 +105,8 @@ ExpertsSpec describe_experts(const ExpertWeights& weights, const ExpertsOptions&
 std::vector<float> deal_biases(std::span<const float> biases, int experts, int parts, int run,
                                std::int64_t padded);
 
-/// What `pack` calls its argument. The errors below take any other name for one of `Experts`.
+/// What `pack` calls its argument. The errors below take a name that starts with "latent." for
+/// an argument of `MoE`, and any other for one of `Experts`.
 inline constexpr std::string_view kPackedProjection = "weight";
 
 /// Such as "Experts: gate of expert 3".

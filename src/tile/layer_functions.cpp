@@ -48,6 +48,13 @@ Value clamped_swiglu(const ClampedSwiglu& clamp, const Value& gate, const Value&
   return g * sigmoid(alpha * g) * (at_least(at_most(up, clamp.limit), -clamp.limit) + beta);
 }
 
+Value situ(const Situ& limits, const Value& gate, const Value& up) {
+  const auto capped = [](const Value& x, double limit) {
+    return coerce(limit, kFloat32) * libdevice("tanh", {x * coerce(1 / limit, kFloat32)});
+  };
+  return capped(gate, limits.gate_limit) * sigmoid(gate) * capped(up, limits.up_limit);
+}
+
 Value precise_exp(const Value& x) { return libdevice("exp", {x}); }
 Value reciprocal(const Value& x) { return libdevice("fast_dividef", {1.0, x}); }
 
@@ -158,6 +165,19 @@ Activation::Activation(const ClampedSwiglu& clamp)
   }
   kind_ = kClampedSwiglu;
   clamp_ = clamp;
+}
+
+Activation::Activation(const Situ& situ)
+    : Activation("situ", [&](const tile::Value& gate, const tile::Value& up) {
+        return tile::situ(situ, gate, up);
+      }) {
+  const auto is_usable = [](float limit) { return std::isnormal(limit) && limit > 0; };
+  if (!is_usable(situ.gate_limit) || !is_usable(situ.up_limit)) {
+    throw ValueError(text("situ: the limits are {} and {}, expected positive and finite ones",
+                          std::to_string(situ.gate_limit), std::to_string(situ.up_limit)));
+  }
+  kind_ = kSitu;
+  situ_ = situ;
 }
 
 Activation::Activation(std::string_view name, const Gated& body)

@@ -99,6 +99,45 @@ TEST_P(MoETest, TheSharedExpertMayDifferOrBeMissing) {
   }
 }
 
+/// As Kimi K3 has it. The experts' width fills no K block, and the layer's no band.
+LayerWeights latent_like() {
+  constexpr std::int64_t kOuter = 400;
+  constexpr std::int64_t kLatent = 208;
+  LayerWeights weights{.router_weight = normal(kBf16, {kExperts, kOuter}, 1, 0.05),
+                       .router_bias = {},
+                       .routing = {.top_k = 4, .score = Score::kSigmoid, .renormalize = true},
+                       .experts = random_experts(kExperts, kLatent, 96, 3),
+                       .shared = random_experts(1, kOuter, 192, 4, kBf16),
+                       .router_extras = {.shared_gate = normal(kBf16, {kOuter}, 5, 0.05)},
+                       .latent = Latent{normal(kBf16, {kLatent, kOuter}, 6, 0.05),
+                                        random_nvfp4({kOuter, kLatent}, 7, 0.02),
+                                        normal(kBf16, {kLatent}, 8), 0.01F}};
+  weights.experts.activation = Situ{2, 3};
+  return weights;
+}
+
+TEST_P(MoETest, RoutedExpertsMayWorkInALatentSpace) {
+  LayerWeights weights = latent_like();
+  for (const bool bare : {false, true}) {
+    if (bare && weights.latent) {
+      weights.latent->norm.reset();
+      weights.shared.reset();
+      weights.router_extras = {};
+    }
+    const MoE layer(weights, {.batch_invariant = bare, .device = device()});
+    for (const int tokens : {1, 20, 333}) {
+      expect_matches_float64(layer, weights, normal(kBf16, {tokens, layer.hidden_size()}, 9));
+    }
+    const Tensor x = normal(kBf16, {9000, layer.hidden_size()}, 10);
+    const Tensor last = x.slice(0, 8998, 9000);
+    const Tensor among_many = run(layer, x).y.slice(0, 8998, 9000);
+    const auto [alone, aux] = run(layer, last);
+    EXPECT_LE(reference::max_row_error(among_many, reference::layer(weights, last, aux.ids)),
+              tolerance(kBf16));
+    EXPECT_TRUE(!bare || same_bits(among_many, alone));
+  }
+}
+
 TEST_P(MoETest, TheScaleMultipliesRoutedExpertsOnce) {
   const MoE layer({.router_weight = filled(kBf16, {4, 128}, 0),
                    .router_bias = {},

@@ -3,6 +3,7 @@
 
 #include "cuda/combine.hpp"
 #include "cuda/experts.hpp"
+#include "cuda/linear.hpp"
 #include "cuda/router.hpp"
 #include "support/kernel_quality.hpp"
 
@@ -73,6 +74,13 @@ TEST_F(LayerKernels, OtherFormats) {
     }
     expect_clean(sources, gpu);
   }
+}
+
+TEST_F(LayerKernels, LatentProjection) {
+  std::vector sources =
+      cuda::Linear::sources({.name = "", .rows = 7168, .columns = 3584, .norm = {1}}, h100());
+  sources.erase(sources.begin(), sources.end() - 3);  // The widest GEMM and its two neighbours.
+  expect_clean(sources);
 }
 
 TEST_F(LayerKernels, Router) {

@@ -55,6 +55,17 @@ FAMILIES = {
     "glm4_moe": {**LIKE_DEEPSEEK_V3, "n_group": 1, "topk_group": 1},
     "glm4_moe_lite": LIKE_DEEPSEEK_V3,
     "glm_moe_dsa": LIKE_DEEPSEEK_V3,
+    "kimi_linear": {
+        **NARROW_EXPERTS,
+        **ONLY_ATTENTION,
+        "num_experts": EXPERTS,
+        "num_expert_group": 4,
+        "topk_group": 2,
+        "kv_lora_rank": 16,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    },
     "minimax_m2": {"num_local_experts": EXPERTS},
     "olmoe": {"num_experts": EXPERTS},
     "qwen2_moe": LIKE_QWEN2,
@@ -89,11 +100,15 @@ FAMILIES = {
         "hidden_size_per_layer_input": 0,
     },
 }
+FAMILIES["nemotron_h latent"] = {**FAMILIES["nemotron_h"], "moe_latent_size": 112}
 
 
 def small_model(family, dtype=torch.bfloat16, **options):
+    """A family is a `model_type`, which a word may follow."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **options})
+    config = transformers.AutoConfig.for_model(
+        family.split()[0], **{**SIZES, **FAMILIES[family], **options}
+    )
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, experts_implementation="eager"
     )
@@ -179,7 +194,7 @@ def stacks_of(experts):
 
 def split_experts(model):
     """compressed-tensors quantises only nn.Linear, so its users give each expert its own."""
-    numbered = model.config.model_type in ("mixtral", "minimax_m2", "deepseek_v4")
+    numbered = model.config.model_type in ("mixtral", "minimax_m2", "deepseek_v4", "kimi_linear")
     for layer in range(model.config.num_hidden_layers):
         block = block_of(model, layer)
         if hasattr(block, "experts"):
@@ -237,6 +252,6 @@ def save_nvfp4(model, folder, layer, scheme="NVFP4A16", ignore=(), **save_option
         for (stack, _), module in zip(stacks_of(expected.experts), expert.values(), strict=True):
             stack[index] = exact_weight(module)
     for name, module in block.named_modules():
-        if name.startswith("shared_expert") and name.endswith(PROJECTIONS):
+        if name.startswith(("shared_expert", "fc")) and name.endswith("_proj"):
             expected.get_submodule(name).weight.copy_(exact_weight(module))
     return expected

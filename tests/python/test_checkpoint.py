@@ -1,5 +1,6 @@
 """Layers from checkpoints that other libraries wrote, against transformers' blocks in float64."""
 
+import itertools
 import json
 import re
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import expertile as et
 from checkpoints import (
     FAMILIES,
+    HIDDEN,
     PROJECTIONS,
     block_of,
     edit_json,
@@ -233,6 +235,69 @@ def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
     assert_matches(tmp_path, float64_block(model, 1), "cpu")
 
 
+@torch.no_grad()
+def save_kimi_k3(folder):
+    """transformers has only its forerunner, whose router and shared expert are the same."""
+    latent, width = 96, 64
+    model = small_model("kimi_linear", moe_intermediate_size=width, num_shared_experts=2)
+    block = block_of(model, 1)
+    count = len(block.gate.weight)
+    tensors = {name: each for name, each in block.state_dict().items() if name[:8] != "experts."}
+    for name, shape in (("down_proj", (latent, HIDDEN)), ("up_proj", (HIDDEN, latent))):
+        tensors[f"routed_expert_{name}.weight"] = torch.randn(shape).bfloat16() / shape[1] ** 0.5
+    tensors["routed_expert_norm.weight"] = torch.randn(latent).bfloat16()
+    exact = {name: tensor.double() for name, tensor in tensors.items()}
+    for expert, name in itertools.product(range(count), ("w1", "w3", "w2")):
+        shape = (latent, width) if name == "w2" else (width, latent)
+        stored = et.quantize(torch.randn(shape) / shape[1] ** 0.5, "mxfp4")
+        module = f"experts.{expert}.{name}"
+        tensors[f"{module}.weight_packed"] = stored.codes
+        tensors[f"{module}.weight_scale"] = stored.scales
+        exact[f"{module}.weight"] = stored.dequantize().double()
+    prefix = "language_model.model.layers.1.block_sparse_moe."
+    save_file({prefix + name: each for name, each in tensors.items()}, folder / "model.safetensors")
+    text = model.config.to_dict() | {
+        "mlp_layer_types": None,
+        "first_k_dense_replace": 1,
+        "hidden_act": "situ",
+        "activation_situ_beta": 1.5,
+        "activation_situ_linear_beta": 2.5,
+        "routed_expert_hidden_size": latent,
+        "latent_moe_use_norm": True,
+        "rms_norm_eps": 0.01,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "mxfp4-pack-quantized",
+        },
+    }
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text}))
+
+    def expert(x, module, names):
+        gate, up, down = (exact[f"{module}.{name}.weight"] for name in names)
+        g, u = x @ gate.T, x @ up.T
+        return 1.5 * (g / 1.5).tanh() * g.sigmoid() * 2.5 * (u / 2.5).tanh() @ down.T
+
+    def expected(x):
+        _, weights, ids = block.gate(x)
+        inner = x[0] @ exact["routed_expert_down_proj.weight"].T
+        each = torch.stack(
+            [expert(inner, f"experts.{e}", ("w1", "w3", "w2")) for e in range(count)]
+        )
+        total = (each[ids, torch.arange(len(ids))[:, None]] * weights[..., None]).sum(1)
+        normalized = torch.rms_norm(total, [latent], exact["routed_expert_norm.weight"], 0.01)
+        routed = normalized @ exact["routed_expert_up_proj.weight"].T
+        return routed + expert(x[0], "shared_experts", PROJECTIONS)
+
+    return expected
+
+
+def test_kimi_k3(tmp_path, device):
+    expected = save_kimi_k3(tmp_path)
+    moe = assert_matches(tmp_path, expected, device, layer=None)
+    assert (moe.hidden_size, moe.experts.hidden_size) == (HIDDEN, 96)
+    assert_matches(tmp_path, expected, "cpu", dtype=torch.float32)
+
+
 @pytest.mark.parametrize(
     ("family", "layer", "published"),
     [
@@ -377,7 +442,7 @@ def test_the_layer_outlives_its_files(tmp_path, device):
         ("mixtral", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
         ("deepseek_v4", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("deepseek_v4", {"swiglu_limit": 0.0}, "swiglu_limit is 0"),
-        ("nemotron_h", {"moe_latent_size": 64}, "moe_latent_size is 64"),
+        ("kimi_linear", {"moe_router_activation_func": "softmax"}, 'func is "softmax"'),
         ("gemma4_text", {"enable_moe_block": False}, "enable_moe_block is false"),
     ],
 )

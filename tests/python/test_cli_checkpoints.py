@@ -17,7 +17,7 @@ from compressed_tensors.entrypoints.convert.converters.ct_dequantizer import (
 from safetensors.torch import load_file, save_file
 
 import expertile as et
-from checkpoints import EXPERTS, FAMILIES, HIDDEN, small_model, tokens
+from checkpoints import EXPERTS, FAMILIES, HIDDEN, block_of, small_model, tokens
 from test_cli import BAD_USAGE, FAILURE, PROGRAM, expertile, report
 
 FILE = "model.safetensors"
@@ -232,6 +232,21 @@ def test_inspect_finds_what_is_amiss_and_goes_on(plain, tmp_path, format, edit, 
     assert not healthy["faults"] + healthy["suspect"]
     assert any(text in finding for finding in damaged[kind])
     assert text in expertile("inspect", folder, "--layer", 1, code=code).stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "text"),
+    [
+        ("gemma4_text", "router.per_expert_scale", "the experts' scales holds a NaN"),
+        ("nemotron_h latent", "fc2_latent_proj.weight", "from the experts holds a NaN"),
+    ],
+)
+def test_inspect_reads_what_only_some_families_have(tmp_path, family, tensor, text):
+    model = small_model(family)
+    block_of(model, 1).state_dict()[tensor].view(-1)[3] = torch.nan
+    model.save_pretrained(tmp_path)
+    (fault,) = report("inspect", tmp_path, "--layer", 1, code=FAILURE)["layers"][0]["faults"]
+    assert text in fault
 
 
 def with_cache(folder):

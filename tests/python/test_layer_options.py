@@ -114,6 +114,49 @@ def test_expert_table(device):
     assert torch.equal(spoilt[2:], y.flatten(0, 1)[2:])
 
 
+def latent_layer(device="cpu", **changes):
+    """Its router chooses every expert."""
+    weights = projections(2, device)
+    parts = {
+        "to_experts": normal(HIDDEN, 200, device=device, deviation=0.07),
+        "from_experts": et.quantize(normal(200, HIDDEN, device=device, deviation=0.1)),
+        "norm": normal(HIDDEN, device=device),
+    }
+    latent = et.Latent(**parts | changes)
+    router = torch.zeros(2, 200, device=device)
+    return weights, latent, et.MoE(router, et.Routing(2), et.Experts(*weights), latent=latent)
+
+
+def test_latent(device):
+    weights, latent, layer = latent_layer(device)
+    x = normal(50, 200, device=device)
+    inner = reference.values(x) @ reference.values(latent.to_experts).T
+    total = reference.experts(weights, inner, torch.arange(2).expand(50, 2), torch.ones(50, 2) / 2)
+    normalized = torch.rms_norm(total, [HIDDEN], reference.values(latent.norm), latent.epsilon)
+    expected = normalized @ reference.values(latent.from_experts).T
+    reference.assert_rows_close(layer(transposed(x)), expected)
+    assert layer(x[:0]).shape == (0, 200)
+    if device != "cpu":
+        with pytest.raises(TypeError, match=r"expected bfloat16 like latent\.to_experts"):
+            layer(x.half())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"to_experts": torch.ones(8, 200)}, r"to_experts has shape \[8, 200\], expected \[128, H"),
+        ({"to_experts": torch.ones(8)}, r"to_experts has shape \[8\], expected a matrix"),
+        ({"from_experts": torch.ones(8, 8)}, r"from_experts has shape .*, expected \[200, 128\]"),
+        ({"from_experts": et.quantize(torch.ones(200, HIDDEN) * torch.nan)}, "experts has the"),
+        ({"norm": torch.ones(200)}, r"norm has shape \[200\], expected \[128\]"),
+        ({"epsilon": 0.0}, "epsilon is 0, expected a positive number"),
+    ],
+)
+def test_a_bad_latent_is_refused(changes, message):
+    with pytest.raises(ValueError, match=rf"MoE: latent\..*{message}"):
+        latent_layer(**changes)
+
+
 def test_bad_options_are_refused():
     gate, up, down = projections(COUNT)
     with pytest.raises(ValueError, match=r"down_bias has shape \[6, 64\], expected \[6, 128\]"):

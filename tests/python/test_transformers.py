@@ -68,11 +68,13 @@ def decompress(folder):
     config.save_pretrained(folder)
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"llama4_text"}))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
     small_model(family).save_pretrained(tmp_path)
     exact = stock(tmp_path)
     assert_agrees(from_pretrained(tmp_path, device="cpu", dtype=torch.float32), exact)
+    if family == "llama4_text":  # transformers offers no choice for its experts.
+        return
     model = stock(tmp_path)
     model.set_experts_implementation("expertile")
     assert_agrees(model, exact)
@@ -221,12 +223,6 @@ def test_damaged_checkpoints(tmp_path, edit, message):
     save_nvfp4(small_model("deepseek_v3"), tmp_path, 1)
     edit_tensors(tmp_path, edit)
     with pytest.raises(et.CheckpointError, match=message):
-        from_pretrained(tmp_path, device="cpu")
-
-
-def test_llama_4_is_refused(tmp_path):
-    small_model("llama4_text").save_pretrained(tmp_path)
-    with pytest.raises(et.CheckpointError, match="Llama4ForCausalLM has replaceable experts in"):
         from_pretrained(tmp_path, device="cpu")
 
 

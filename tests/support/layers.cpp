@@ -79,7 +79,7 @@ Tensor run(const Experts& experts, const Tensor& x, const Tensor& ids, const Ten
 
 LayerResult run(const MoE& layer, const Tensor& x) {
   const Device device = layer.device();
-  const std::int64_t tokens = x.size() / layer.experts().hidden_size();
+  const std::int64_t tokens = x.size() / layer.hidden_size();
   const Shape chosen{tokens, layer.routing().top_k};
   const Guarded scratch(layer.workspace_size(tokens), device);
   const Guarded out(x.bytes(), device);

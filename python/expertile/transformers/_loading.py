@@ -20,6 +20,7 @@ from expertile import CheckpointError, Experts, _core, default_device
 from expertile._arguments import wrong_type
 from expertile.distributed import ExpertParallel, WidthParallel
 from expertile.torch import Module
+from expertile.transformers._llama4 import reroute_llama4
 
 _OPERATION = "from_pretrained"
 _SPLITS = {"experts": ExpertParallel, "width": WidthParallel}
@@ -150,6 +151,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
         # Those that transformers itself runs through `experts_implementation`.
         found = [name for name, each in model.named_modules() if hasattr(each, "is_concatenated")]
+        found += reroute_llama4(model)
         numbers = [re.findall(r"layers\.(\d+)\.", name) for name in found]
         if numbers != [[str(layer)] for layer in self.quantization_config.layers]:
             raise CheckpointError(
