@@ -17,9 +17,13 @@ namespace expertile::io {
 namespace {
 
 /// Where the layers are: in a language model, in one saved without its head, in the two
-/// spellings of one that sits inside a larger model, and in Nemotron.
-constexpr std::array kLayerLists{"model.layers", "layers", "model.language_model.layers",
-                                 "language_model.model.layers", "backbone.layers"};
+/// spellings of one that sits inside a larger model, in Nemotron, and in transformers' Kimi K2.5.
+constexpr std::array kLayerLists{"model.layers",
+                                 "layers",
+                                 "model.language_model.layers",
+                                 "language_model.model.layers",
+                                 "backbone.layers",
+                                 "language_model.model.blocks"};
 
 /// The first of `options` that passes, or else the very first, for an error to name.
 template <class Options, class Test>

@@ -101,6 +101,27 @@ FAMILIES = {
     },
 }
 FAMILIES["nemotron_h latent"] = {**FAMILIES["nemotron_h"], "moe_latent_size": 112}
+NARROW = {"hidden_size": 32, "intermediate_size": 32}
+# Models that take images too: the family of their language model, and their other half.
+WITH_VISION = {
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {**NARROW, "depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN},
+    ),
+    "llama4": (
+        "llama4_text",
+        {
+            "num_hidden_layers": 1,
+            "hidden_size": 32,
+            "intermediate_size": 128,
+            "projector_input_dim": 32,
+            "projector_output_dim": 32,
+            "vision_output_dim": 32,
+        },
+    ),
+    "gemma4": ("gemma4_text", None),
+    "kimi_k25": ("deepseek_v3", {**NARROW, "num_hidden_layers": 1, "num_attention_heads": 2}),
+}
 
 
 def small_model(family, dtype=torch.bfloat16, **options):
@@ -123,6 +144,14 @@ def small_model(family, dtype=torch.bfloat16, **options):
         elif name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
     return model.eval()
+
+
+def with_vision(whole, dtype=torch.bfloat16):
+    family, vision = WITH_VISION[whole]
+    config = transformers.AutoConfig.for_model(
+        whole, text_config=small_model(family).config.to_dict(), vision_config=vision
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
 
 
 def block_of(model, layer):

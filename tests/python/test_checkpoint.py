@@ -6,7 +6,6 @@ import re
 
 import pytest
 import torch
-import transformers
 from compressed_tensors.entrypoints.convert import convert_checkpoint
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 from safetensors.torch import load_file, save_file
@@ -16,6 +15,7 @@ from checkpoints import (
     FAMILIES,
     HIDDEN,
     PROJECTIONS,
+    WITH_VISION,
     block_of,
     edit_json,
     float64_block,
@@ -23,6 +23,7 @@ from checkpoints import (
     save_nvfp4,
     small_model,
     tokens,
+    with_vision,
 )
 
 LIMITS = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
@@ -313,41 +314,10 @@ def test_published_configurations_name_their_layers_otherwise(tmp_path, family, 
     assert_matches(tmp_path, float64_block(model, layer), "cpu", layer)
 
 
-@pytest.mark.parametrize(
-    ("family", "whole", "vision"),
-    [
-        (
-            "qwen3_5_moe_text",
-            "qwen3_5_moe",
-            {
-                "depth": 1,
-                "hidden_size": 32,
-                "intermediate_size": 32,
-                "num_heads": 2,
-                "out_hidden_size": 192,
-            },
-        ),
-        (
-            "llama4_text",
-            "llama4",
-            {
-                "num_hidden_layers": 1,
-                "hidden_size": 32,
-                "intermediate_size": 128,
-                "projector_input_dim": 32,
-                "projector_output_dim": 32,
-                "vision_output_dim": 32,
-            },
-        ),
-        ("gemma4_text", "gemma4", None),
-    ],
-)
-def test_a_language_model_inside_a_larger_one(tmp_path, family, whole, vision):
-    text = small_model(family)
-    config = transformers.AutoConfig.for_model(
-        whole, text_config=text.config.to_dict(), vision_config=vision
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+@pytest.mark.parametrize("whole", WITH_VISION)
+def test_a_language_model_inside_a_larger_one(tmp_path, whole):
+    model = with_vision(whole)
+    text = small_model(WITH_VISION[whole][0])
     block_of(model, 1).load_state_dict(block_of(text, 1).state_dict())
     model.save_pretrained(tmp_path)
     assert_matches(tmp_path, float64_block(text, 1), "cpu")

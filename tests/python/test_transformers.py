@@ -7,7 +7,16 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from safetensors.torch import load_file, save_file
 
 import expertile as et
-from checkpoints import FAMILIES, SIZES, block_of, edit_json, save_nvfp4, small_model
+from checkpoints import (
+    FAMILIES,
+    SIZES,
+    WITH_VISION,
+    block_of,
+    edit_json,
+    save_nvfp4,
+    small_model,
+    with_vision,
+)
 from expertile.transformers import from_pretrained
 from test_checkpoint_formats import decompressed, save_compressed, scheme, wide_model
 
@@ -79,6 +88,23 @@ def test_every_family(tmp_path, family):
     model.set_experts_implementation("expertile")
     assert_agrees(model, exact)
     assert any(hasattr(each, "_expertile") for each in model.modules())
+
+
+@pytest.mark.parametrize("whole", WITH_VISION)
+def test_a_model_that_takes_images_too(tmp_path, whole):
+    exact = with_vision(whole, torch.float32)
+    exact.save_pretrained(tmp_path)
+    assert_agrees(from_pretrained(tmp_path, device="cpu", dtype=torch.float32), exact)
+
+
+def test_names_that_transformers_does_not_know(tmp_path):
+    exact = small_model("deepseek_v3", torch.float32)
+    exact.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="kimi_k2", auto_map={"AutoConfig": "own.Config"})
+    assert_agrees(from_pretrained(tmp_path, device="cpu"), exact)
+    edit_json(tmp_path / "config.json", model_type="newer", text_config=exact.config.to_dict())
+    with pytest.raises(et.CheckpointError, match="transformers has no language model newer"):
+        from_pretrained(tmp_path, device="cpu")
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])

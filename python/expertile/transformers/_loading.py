@@ -12,7 +12,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -102,11 +108,21 @@ class _LazyTensor:
         return self.checkpoint.read(self.name)[index]
 
 
+def _config_and_class(folder: Path) -> tuple[Any, Any]:
+    settings, _ = PreTrainedConfig.get_config_dict(folder)
+    if settings.get("model_type") == "kimi_k2":  # It brings code of its own, which is never run.
+        settings["model_type"] = "deepseek_v3"
+    name = settings.get("model_type")
+    if name in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[name].from_dict(settings)
+        for classes in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+            if type(config) in classes:
+                return config, classes[type(config)]
+    raise CheckpointError(f"{folder}: transformers has no language model {name}")
+
+
 def _load_without_experts(folder: Path, layers: list[int], options: dict[str, Any]) -> Any:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise CheckpointError(f"{folder}: transformers has no language model {config.model_type}")
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config, kind = _config_and_class(folder)
     dtype = options.pop("dtype", "auto")
     if dtype == "auto":
         dtype = config.dtype or torch.bfloat16
