@@ -25,7 +25,13 @@ QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH}
 FAMILIES = {
     "qwen3_moe": QWEN,
     "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 64},
-    "gpt_oss": {"num_local_experts": EXPERTS, "initializer_range": 0.4},  # It reaches the clamps.
+    "gpt_oss": {"num_local_experts": EXPERTS},
+}
+ENGINE_OPTIONS = {
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
 }
 NOT_EXPERTS = ["lm_head", "self_attn", "mlp.gate", "shared_expert"]
 
@@ -84,6 +90,7 @@ def module_tensors(weight, dialect):
 
 def expert_tensors(experts, dialect):
     if dialect == "gpt_oss":
+        experts.gate_up_proj *= 4.5  # It then reaches the clamps.
         for name in ("gate_up_proj", "down_proj"):
             stored, bias = (
                 rounded(getattr(experts, name).mT, "mxfp4"),
@@ -103,7 +110,7 @@ def expert_tensors(experts, dialect):
 
 @torch.no_grad()
 def save(folder, family, dialect):
-    """Returns transformers' MoE block, in float32, with the values that were stored."""
+    """Returns transformers' model, in float32, with the values that were stored."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family]})
     model = transformers.AutoModelForCausalLM.from_config(
@@ -118,4 +125,4 @@ def save(folder, family, dialect):
     if DIALECTS[dialect]:
         settings["quantization_config"] = DIALECTS[dialect]
     (folder / "config.json").write_text(json.dumps(settings))
-    return block
+    return model.float().eval()

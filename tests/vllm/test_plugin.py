@@ -31,28 +31,12 @@ MODELS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def without_the_kernels_of_vllm():
-    """Its wheel on PyPI has none for a CPU, so its linear layers use PyTorch's."""
-    name = "vllm.model_executor.layers.utils.check_cpu_sgl_kernel"
-    with patch(name, return_value=False), torch.no_grad():
-        yield
-
-
 @contextmanager
-def loaded(folder, additional_config=ASKED, **options):
+def loaded(folder, additional_config=ASKED):
     """The MoE block of vLLM's model."""
-    arguments = EngineArgs(
-        model=str(folder),
-        dtype="bfloat16",
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        additional_config=additional_config,
-        **options,
-    )
-    with patch("vllm.triton_utils.HAS_TRITON", True):  # Only the engine's runner would use it.
-        config = arguments.create_engine_config()
+    config = EngineArgs(
+        str(folder), additional_config=additional_config, **stored_models.ENGINE_OPTIONS
+    ).create_engine_config()
     with set_current_vllm_config(config):
         if not distributed.model_parallel_is_initialized():
             distributed.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
@@ -77,7 +61,7 @@ def row_errors(found, expected):
 
 @pytest.mark.parametrize(("family", "dialect"), MODELS)
 def test_a_block_matches_transformers(tmp_path, family, dialect):
-    exact = stored_models.save(tmp_path, family, dialect)
+    exact = stored_models.save(tmp_path, family, dialect).model.layers[0].mlp
     x, ids, weights = batch()
     with loaded(tmp_path) as block:
         routed = routed_of(block)
@@ -114,7 +98,7 @@ def as_rank(rank, ranks, split):
 )
 def test_the_results_of_ranks_add_up_and_padding_is_skipped(tmp_path, dialect, split):
     family, ranks = ("gpt_oss", 4) if dialect == "gpt_oss" else ("qwen3_moe", 2)
-    exact = stored_models.save(tmp_path, family, dialect)
+    exact = stored_models.save(tmp_path, family, dialect).model.layers[0].mlp
     x, ids, weights = batch()
     expected = exact.experts(x.float(), ids.long(), weights)
     x[:4], weights[:4] = torch.nan, torch.nan
