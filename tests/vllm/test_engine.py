@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 import expertile as et
 import stored_models
@@ -49,16 +50,26 @@ def without_the_attention_of_vllm():
             cpu_attention_with_kv_cache=attend,
         ),
         patch.object(torch.ops._C, "init_cpu_memory_env", create=True),
+        patch.object(torch.ops._C, "cpu_topk_topp_exact", create=True),  # Only warming up needs it.
     ):
         yield
     cleanup_dist_env_and_memory()
 
 
+def kinds_of_experts(model):
+    routed = [each for each in model.modules() if isinstance(each, RoutedExperts)]
+    return [type(each.quant_method.experts) for each in routed]
+
+
 @pytest.mark.parametrize(
-    ("family", "dialect"),
-    [("qwen3_moe", "modelopt"), ("qwen2_moe", "mxfp4a16"), ("gpt_oss", "gpt_oss")],
+    ("family", "dialect", "eager"),
+    [
+        ("qwen3_moe", "modelopt", False),
+        ("qwen2_moe", "mxfp4a16", True),
+        ("gpt_oss", "gpt_oss", True),
+    ],
 )
-def test_generating_matches_transformers(tmp_path, family, dialect):
+def test_generating_matches_transformers(tmp_path, family, dialect, eager):
     exact = stored_models.save(tmp_path, family, dialect)
     engine = LLM(
         str(tmp_path),
@@ -68,15 +79,13 @@ def test_generating_matches_transformers(tmp_path, family, dialect):
         max_num_seqs=4,
         kv_cache_memory_bytes=2**22,
         additional_config={"expertile": True},
-        **stored_models.ENGINE_OPTIONS,
+        **stored_models.ENGINE_OPTIONS | {"enforce_eager": eager},
     )
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=exact.config.vocab_size
     )
-    run = et.Experts.__call__
-    with patch.object(et.Experts, "__call__", autospec=True, side_effect=run) as calls:
-        results = engine.generate([TokensPrompt(prompt_token_ids=one) for one in PROMPTS], sampling)
-    assert calls.call_count >= NEW_TOKENS
+    results = engine.generate([TokensPrompt(prompt_token_ids=one) for one in PROMPTS], sampling)
+    assert engine.apply_model(kinds_of_experts) == [[et.Experts]]
 
     errors = []
     for prompt, result in zip(PROMPTS, results, strict=True):
