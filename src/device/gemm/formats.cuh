@@ -9,7 +9,7 @@
 //     pack(unit, thread, k, pair)  see pack.cuh
 //     kScaledSteps, scales(step)   optional: see running_scales.cuh
 //     kJoinedBlocks                optional: so many K blocks hold each other's scales, and must
-//                                  share a stage. The constructor then also gets its block of that
+//                                  share a stage. The constructor then takes the block's index too
 #pragma once
 
 #include "device/gemm/dense.cuh"
