@@ -281,6 +281,6 @@ def save_nvfp4(model, folder, layer, scheme="NVFP4A16", ignore=(), **save_option
         for (stack, _), module in zip(stacks_of(expected.experts), expert.values(), strict=True):
             stack[index] = exact_weight(module)
     for name, module in block.named_modules():
-        if name.startswith(("shared_expert", "fc")) and name.endswith("_proj"):
+        if name.startswith(("shared_expert", "fc")) and isinstance(module, nn.Linear):
             expected.get_submodule(name).weight.copy_(exact_weight(module))
     return expected
