@@ -88,6 +88,10 @@ MoE::MoE(Parts parts)
   if (!shared_) return;
   require(!shared_->kernel_->spec().weights_on_input,
           "MoE: shared has weights_on_input, expected that only of routed experts");
+  // Beside latent experts it runs by itself, and so cannot follow their setting.
+  require(
+      !parts.latent || !routed_->spec().batch_invariant || shared_->kernel_->spec().batch_invariant,
+      "MoE: experts are batch_invariant and have a latent, expected a batch_invariant shared");
   require(shared_->count() == 1, "MoE: shared holds {} experts, expected 1", shared_->count());
   require(shared_->hidden_size() == hidden_size(),
           "MoE: shared has hidden size {}, expected {} like router_weight", shared_->hidden_size(),

@@ -157,6 +157,15 @@ def test_a_bad_latent_is_refused(changes, message):
         latent_layer(**changes)
 
 
+def test_beside_a_latent_the_shared_expert_needs_its_own_batch_invariance():
+    experts = et.Experts(*projections(2), batch_invariant=True)
+    latent = et.Latent(normal(HIDDEN, HIDDEN), normal(HIDDEN, HIDDEN))
+    with pytest.raises(ValueError, match="expected a batch_invariant shared"):
+        et.MoE(
+            normal(2, HIDDEN), et.Routing(2), experts, et.Experts(*projections(1)), latent=latent
+        )
+
+
 def test_bad_options_are_refused():
     gate, up, down = projections(COUNT)
     with pytest.raises(ValueError, match=r"down_bias has shape \[6, 64\], expected \[6, 128\]"):
