@@ -3,8 +3,8 @@
 #   make test   builds everything and runs all tests; test-cpp and test-python run one half
 #   make lint   runs the formatters' checks, the linters and the check of folder directions
 #   make blackwell   adds the optional CUTLASS component to the build folder, and tests it
-#   make test-random, test-soak, test-asan, test-tsan, test-compute-sanitizer, fuzz, scaling
-#               gather the evidence of docs/testing.md
+#   make test-random, test-soak, test-asan, test-asan-python, test-tsan, test-compute-sanitizer, fuzz
+#               and scaling gather the evidence of docs/testing.md
 #   make test-install, make test-triton, make test-pip, make test-vllm
 #   make format, make build, make clean
 BUILD ?= build
@@ -27,9 +27,10 @@ endif
 SITE_PACKAGES = $(shell "$(BIN)/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 WITH_NVRTC = LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(SITE_PACKAGES)/nvidia/cu13/lib"
 
+WITH_PYTHON = -DEXPERTILE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python"
 TESTED_PYTHON = $(WITH_NVRTC) PYTHONPATH="$(abspath $(BUILD))/python:tests/python" "$(BIN)/python"
 
-SOURCES = $(shell find $(wildcard bench cli examples include python reference src tests tools) \
+SOURCES = $(shell find cli examples include python reference src tests tools \
                        -name '*.cpp' -o -name '*.hpp' -o -name '*.cuh' -o -name '*.cu')
 # clang-tidy would need CUTLASS for these, and minutes.
 WITH_CUTLASS = %.cu src/cuda/sm100/%.cuh
@@ -43,8 +44,7 @@ run: $(TOOLS)
 	$(BUILD)/cli/expertile run $(ARGS)
 
 configure: $(TOOLS) $(VENV)/build.installed
-	cmake -B $(BUILD) -DEXPERTILE_BUILD_TESTS=ON -DEXPERTILE_BUILD_PYTHON=ON \
-	      -DPython_EXECUTABLE="$(BIN)/python" $(CMAKE_ARGS)
+	cmake -B $(BUILD) -DEXPERTILE_BUILD_TESTS=ON $(WITH_PYTHON) $(CMAKE_ARGS)
 
 build: configure
 	cmake --build $(BUILD) --parallel $(JOBS)
