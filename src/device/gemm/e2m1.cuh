@@ -9,17 +9,17 @@
 namespace expertile::device::e2m1 {
 
 inline constexpr uint32_t kCodeBits = 0x81C081C0;
-inline constexpr uint32_t kMantissaBit = 0x00400040;
 
-/// Register `i`. Four copies of kCodeBits cannot tile a word, but these nearly do: three registers
-/// are one shift and one mask, and the fourth has only one bit out of place.
+/// Register `i`. Four copies of kCodeBits cannot tile a word, but three fit, and leave bits 0, 1, 3
+/// and 4 of each half. One multiplication, with no carries, moves those to 8, 15, 6 and 7.
 template <class T>
 __device__ __forceinline__ uint32_t extract(uint32_t word, int i) {
-  const uint32_t codes = i == 0   ? (word << 6) & kCodeBits
-                         : i == 1 ? (word << 2) & kCodeBits
-                         : i == 2
-                             ? rotate_right(word, 4) & kCodeBits
-                             : and_or(word >> 8, kMantissaBit, word & (kCodeBits ^ kMantissaBit));
+  constexpr uint32_t kLeftBits = 0x001B001B;
+  constexpr uint32_t kShifts = 1 << 3 | 1 << 8 | 1 << 14;
+  const uint32_t placed = i == 0  ? word
+                          : i < 3 ? rotate_right(word, 3 * i)
+                                  : (word & kLeftBits) * kShifts;
+  const uint32_t codes = placed & kCodeBits;
   // Times 9 adds a copy shifted by three, with no carries.
   return kIsSame<T, BFloat16> ? codes : (codes * 9) & 0x8E008E00;
 }
@@ -28,10 +28,8 @@ __device__ __forceinline__ uint32_t extract(uint32_t word, int i) {
 __device__ __forceinline__ uint32_t insert(uint32_t byte, int i) {
   const auto place = [](uint32_t code) { return (code & 8) << 12 | (code & 7) << 6; };
   const uint32_t codes = place(byte) | place(byte >> 4) << 16;
-  if (i == 0) return codes >> 6;
-  if (i == 1) return codes >> 2;
-  if (i == 2) return rotate_right(codes, 32 - 4);
-  return (codes & ~kMantissaBit) | (codes & kMantissaBit) << 8;
+  if (i < 3) return rotate_right(codes, (32 - 3 * i) % 32);
+  return (codes >> 8 & 0x00010001) | (codes >> 14 & 0x00020002) | (codes >> 3 & 0x00180018);
 }
 
 }  // namespace expertile::device::e2m1
