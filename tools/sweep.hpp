@@ -13,19 +13,22 @@
 
 namespace expertile::tools {
 
-/// The fields of a TileConfig, up to `token_warps`, then 1 for the portable main loop.
+/// The fields of a TileConfig, up to `token_warps`, then 1 for the portable main loop or 2 for
+/// twins.
 using TileFields = std::array<int, 9>;
 
 inline device::TileConfig tile_of(const TileFields& fields, const jit::Gpu& gpu) {
-  const auto [tokens, step, warpgroups, units, blocks, per_sm, weight_warps, token_warps,
-              portable] = fields;
-  return cuda::fitted({tokens, step, warpgroups, units, blocks, per_sm, weight_warps, token_warps,
-                       portable != 0 ? device::MainLoop::kPortable : device::MainLoop::kHopper},
-                      gpu.facts());
+  const auto [tokens, step, warpgroups, units, blocks, per_sm, weight_warps, token_warps, kind] =
+      fields;
+  device::TileConfig tile{tokens, step,   warpgroups,   units,
+                          blocks, per_sm, weight_warps, token_warps};
+  if (kind == 1) tile.main_loop = device::MainLoop::kPortable;
+  tile.twinned = kind == 2;
+  return cuda::fitted(tile, gpu.facts());
 }
 
 inline std::string label(const device::TileConfig& tile) {
-  return fmt::format("{}x{}", tile.rows(), tile.tokens);
+  return fmt::format("{}x{}{}", tile.rows(), tile.tokens, tile.twinned ? "x2" : "");
 }
 
 /// The time of `run(call, stream)` for one of `calls`, in the median replay of a graph of them all.

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <set>
 
@@ -22,6 +23,7 @@ constexpr DType kTokenType = DType::kBFloat16;
 struct Options {
   ops::ExpertsSpec spec{
       .experts = 128, .hidden = 2048, .intermediate = 768, .device = Device::cuda()};
+  std::optional<Format> format;  ///< None for bfloat16.
   int top_k = 8;
   std::vector<std::int64_t> tokens{1, 16, 128, 1024, 8192};
   std::vector<TileFields> extra_tiles;
@@ -53,16 +55,15 @@ Tensor skewed_ids(std::int64_t tokens, int top_k, int experts, std::uint32_t see
 }
 
 /// Every expert gets the same values, but a packed copy of its own.
-std::vector<ops::Matrix> random_matrices(const ops::ExpertsSpec& spec, const Shape& shape) {
+std::vector<ops::Matrix> random_matrices(const Options& options, const Shape& shape) {
   ops::Matrix matrix;
-  if (spec.down == ops::Encoding::kNvfp4) {
-    const QuantizedTensor quantized = test::to(test::random_nvfp4(shape, 1, 0.02), spec.device);
+  matrix.values = test::normal(kTokenType, shape, 1, 0.02).to(options.spec.device);
+  if (options.format) {
+    const QuantizedTensor quantized = quantize(matrix.values, *options.format);
     matrix = {quantized.codes(), quantized.scales(), ScaleLayout::kRowMajor,
               test::vector_of<float>(quantized.global_scale())[0]};
-  } else {
-    matrix.values = test::normal(kTokenType, shape, 1, 0.02).to(spec.device);
   }
-  return std::vector(spec.experts, matrix);
+  return std::vector(options.spec.experts, matrix);
 }
 
 /// Calls with other routing each, so that L2 does not hold their weights.
@@ -130,9 +131,9 @@ void sweep(const Options& options) {
   }
   jit::preload(gpu, cuda::Experts::sources(spec, tiles));
 
-  const auto gate = random_matrices(spec, {spec.intermediate, spec.hidden});
+  const auto gate = random_matrices(options, {spec.intermediate, spec.hidden});
   const ops::ExpertMatrices matrices{gate, gate,
-                                     random_matrices(spec, {spec.hidden, spec.intermediate})};
+                                     random_matrices(options, {spec.hidden, spec.intermediate})};
   const Tensor host_x =
       test::normal(kTokenType, {std::ranges::max(options.tokens), spec.hidden}, 2);
   const Tensor x = host_x.to(spec.device);
@@ -169,7 +170,7 @@ void sweep(const Options& options) {
 int main(int argc, char** argv) try {
   using expertile::ops::Encoding;
   expertile::tools::Options options;
-  bool dense = false;
+  std::string format = "nvfp4";
   CLI::App app("Microseconds for each tile configuration (weight rows x tokens)");
   app.add_option("--experts", options.spec.experts);
   app.add_option("--hidden", options.spec.hidden);
@@ -179,10 +180,12 @@ int main(int argc, char** argv) try {
   app.add_option("--tile", options.extra_tiles, "The fields of one more TileConfig to try");
   app.add_flag("--only", options.only_extra_tiles, "Leave out the library's own tiles");
   app.add_flag("--skewed", options.also_skewed, "Add rows in which a few experts get most tokens");
-  app.add_flag("--dense", dense, "bfloat16 weights, not NVFP4");
+  app.add_option("--format", format, "Of the weights: a quantised one, or bfloat16");
   app.add_flag("--fp8", options.spec.fp8, "Round the tokens to fp8");
   CLI11_PARSE(app, argc, argv);
-  options.spec.gate_up = options.spec.down = dense ? Encoding::kBFloat16 : Encoding::kNvfp4;
+  if (format != "bfloat16") options.format = expertile::parse_format(format);
+  options.spec.gate_up = options.spec.down =
+      options.format ? expertile::ops::encoding_of(*options.format) : Encoding::kBFloat16;
   expertile::tools::sweep(options);
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);

@@ -28,16 +28,14 @@ constexpr Tiles kFp8Tiles{{{8, 8, 1, 1, 4, 2, 1, 1},
                            {144, 16, 2, 2, 1, 1, 1, 3}}};
 
 // Nanoseconds on an H100, fitted to what tools/tile_sweep measures.
-constexpr double kSortNanoseconds = 2500;
-constexpr double kClaimNanoseconds = 1400;  ///< The least from one of a block's tiles to the next.
-constexpr double kEpilogueNanoseconds = 6;  ///< For each unit and token of a tile.
+constexpr double kSortNanoseconds = 3500;
+constexpr double kClaimNanoseconds = 2000;  ///< The least from one of a block's tiles to the next.
+constexpr double kEpilogueNanoseconds = 3;  ///< For each unit and token of a tile.
 constexpr double kStartNanoseconds = 14;    ///< For each token that a tile may have: cold code.
 /// Of a tile, for each token that it has room for and lacks: the gather still spends instructions.
-constexpr double kAbsentTokenShare = 0.0005;
+constexpr double kAbsentTokenShare = 0.00025;
 constexpr int kMostUsefulStages = 6;
-/// Of a last wave's idle time, after a handover: its own spans must still wait for it.
-constexpr double kUnfilledShare = 0.25;
-constexpr double kSmallCopySlowdown = 1.02;  ///< Of memory, without bulk copies.
+constexpr double kSmallCopySlowdown = 1.12;  ///< Of memory, without bulk copies.
 
 /// Some experts' share of a batch, on average.
 struct Spans {
@@ -66,11 +64,11 @@ struct Equals {
   }
 
   /// Five quantiles of a normal distribution stand for the loads.
-  Spans spans(int most_rows) const {
+  Spans spans(device::SpanRule rule) const {
     constexpr std::array kQuantiles{-1.4, -0.55, 0.0, 0.55, 1.4};
     double count = 0;
     for (const double z : kQuantiles) {
-      count += std::max(1.0, std::ceil((mean + z * deviation) / most_rows));
+      count += rule.count(static_cast<int>(std::max(1.0, std::ceil(mean + z * deviation))));
     }
     return {active, active * count / kQuantiles.size(), active * mean};
   }
@@ -85,7 +83,7 @@ struct Habit {
 
 /// Evenly, or such that one expert in twenty gets ten times the mean load and half get none.
 std::array<Habit, 2> habits_of(const Load& load) {
-  constexpr double kSkewed = 0.1;
+  constexpr double kSkewed = 0.3;
   const auto tokens = static_cast<double>(load.tokens);
   const double experts = load.experts;
   const double choices = load.top_k;
@@ -97,9 +95,11 @@ std::array<Habit, 2> habits_of(const Load& load) {
             {std::max(experts / 2 - hot, choices), choices - hot_choices, tokens}}}};
 }
 
-/// `hands_over` if the next kernel fills the SMs that this one's last wave leaves idle.
+/// A GEMM's part in a handover, in which the second fills the SMs that the first leaves idle.
+enum class Handover : std::uint8_t { kNone, kFirst, kSecond };
+
 double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, const Spans& spans,
-                        bool sorted, bool hands_over, const jit::GpuFacts& gpu) {
+                        bool sorted, Handover handover, const jit::GpuFacts& gpu) {
   const double tiles = spans.count * ceil_div(shape.units(), config.units());
   const double width =
       std::min<double>(spans.rows / spans.count + config.token_step / 2.0, config.tokens);
@@ -116,11 +116,14 @@ double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, cons
 
   const double resident = sms * config.blocks_per_sm;
   const double last_tiles = tiles - (std::ceil(tiles / resident) - 1) * resident;
-  const double last_wave = tile * std::max(std::ceil(last_tiles / sms),
-                                           config.warpgroups == 1 ? kLoneWarpgroupSlowdown : 1);
-  const double idle = std::max(0.0, last_wave - steady * last_tiles / tiles);
-  return kStartNanoseconds * config.tokens + steady +
-         idle * (hands_over && tiles > resident ? kUnfilledShare : 1);
+  // Blocks that start as others end are not spread over the SMs.
+  const double sharing =
+      handover == Handover::kSecond ? config.blocks_per_sm : std::ceil(last_tiles / sms);
+  const double last_wave =
+      tile * std::max(sharing, config.warpgroups == 1 ? kLoneWarpgroupSlowdown : 1);
+  const bool filled = handover == Handover::kFirst && tiles > resident;
+  const double idle = filled ? 0 : std::max(0.0, last_wave - steady * last_tiles / tiles);
+  return kStartNanoseconds * config.tokens + steady + idle;
 }
 
 }  // namespace
@@ -134,6 +137,13 @@ std::vector<TilePair> candidate_tiles(const WeightShape& gate_up, const WeightSh
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     TilePair& pair = pairs[i] = {tiles(gate_up)[i], tiles(down)[i]};
     pair.gate_up.tokens = pair.down.tokens = std::min(pair.gate_up.tokens, pair.down.tokens);
+  }
+  // Only 16-bit weights ask more of L2 than it can give.
+  if (gpu.runs_wgmma() && !is_quantized(gate_up.format.encoding) &&
+      !is_quantized(down.format.encoding)) {
+    TilePair twins = pairs.back();
+    twins.gate_up.twinned = twins.down.twinned = true;
+    pairs.push_back(twins);
   }
   return pairs;
 }
@@ -151,15 +161,20 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
     const Plan plan{index, sorts,
                     sorts && gpu.compute_capability >= 90 && !load.down.format.to_fp8};
     const TilePair& tiles = candidates[plan.tiles];
-    const int most_rows = tiles.down.tokens;
-    double time = plan.sorts ? kSortNanoseconds : 0;
+    const device::SpanRule rule = tiles.down.span_rule();
+    const Spans common_spans{common, common * rule.count(static_cast<int>(load.tokens)),
+                             common * tokens};
+    const auto part = [&](Handover handover) {
+      return plan.hands_over ? handover : Handover::kNone;
+    };
+    double time = sorts ? kSortNanoseconds : 0;
     for (const auto& [likelihood, hot, others] : habits) {
-      const Spans spans = Spans{common, common * std::ceil(tokens / most_rows), common * tokens} +
-                          (plan.sorts ? hot.spans(most_rows) + others.spans(most_rows)
-                                      : Spans{slots, slots, slots});
+      const Spans spans = common_spans + (sorts ? hot.spans(rule) + others.spans(rule)
+                                                : Spans{slots, slots, slots});
       time += likelihood *
-              (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, sorts, plan.hands_over, gpu) +
-               gemm_nanoseconds(tiles.down, load.down, spans, sorts, false, gpu));
+              (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, sorts, part(Handover::kFirst),
+                                gpu) +
+               gemm_nanoseconds(tiles.down, load.down, spans, sorts, part(Handover::kSecond), gpu));
     }
     if (time < least) {
       least = time;
@@ -167,7 +182,8 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
     }
   };
   for (std::size_t i = 0; i < candidates.size(); ++i) {
-    if (i == 0 || load.top_k == 0) consider(i, false);
+    // Only the sort pairs spans for twins.
+    if ((i == 0 && !candidates[i].down.twinned) || load.top_k == 0) consider(i, false);
     if (load.top_k > 0) consider(i, true);
   }
   return best;

@@ -12,8 +12,7 @@
 
 namespace expertile::cuda {
 
-/// The tile configurations of the two projections. They share the spans, and so `tokens` and
-/// `token_step`.
+/// The tile configurations of the two projections. They share the spans, and so their rule.
 struct TilePair {
   device::TileConfig gate_up;
   device::TileConfig down;

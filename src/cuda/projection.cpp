@@ -39,24 +39,18 @@ jit::KernelSource GemmSpec::source() const {
   return instance("logits", "GatheredTokens", "StoreRows<float>");
 }
 
-int GemmSpec::tiles_per_span() const { return ceil_div(weights.units(), config.units()); }
-
-std::int64_t most_spans(std::int64_t slots, int experts, int most_span_rows) {
-  return std::min(slots, experts + slots / most_span_rows);
-}
-
 Gemm::Gemm(const jit::Gpu& gpu, const GemmSpec& spec)
     : spec_(spec),
       kernel_(gpu, spec.source()),
-      resident_blocks_(gpu.facts().multiprocessors * spec.config.blocks_per_sm) {}
+      resident_blocks_(gpu.facts().multiprocessors * spec.config.blocks_per_sm /
+                       spec.config.cluster() * spec.config.cluster()) {}
 
 void Gemm::operator()(const device::GemmParams& params, Stream stream) const {
   const device::Schedule::Routed& routed = params.schedule.routed;
-  const int span_rows = spec_.config.tokens;
+  const device::SpanRule rule = spec_.config.span_rule();
   const std::int64_t spans =
-      params.schedule.common.spans(span_rows) +
-      (routed.spans == nullptr ? routed.slots
-                               : most_spans(routed.slots, routed.ids.experts, span_rows));
+      params.schedule.common.spans(rule) +
+      (routed.spans == nullptr ? routed.slots : rule.most_spans(routed.slots, routed.ids.experts));
   const std::int64_t tiles = spans * params.columns.tiles(spec_.config.rows());
   kernel_(gemm_launch(spec_.config, spec_.weights.format,
                       std::min<std::int64_t>(tiles, resident_blocks_)),

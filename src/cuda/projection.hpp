@@ -27,11 +27,7 @@ struct GemmSpec {
   bool weighs_tokens = false;  ///< By `row_scales`, as fp8 weights always do.
 
   jit::KernelSource source() const;
-  int tiles_per_span() const;
 };
-
-/// An upper bound on the spans of `slots` sorted slots, however they are routed.
-std::int64_t most_spans(std::int64_t slots, int experts, int most_span_rows);
 
 class Gemm {
  public:

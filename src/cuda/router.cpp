@@ -19,12 +19,6 @@ constexpr std::array<device::TileConfig, 2> kTiles{
 constexpr int kInvariantParts = 4;
 static_assert(kInvariantParts >= kMostTerms && kTiles[0].stage_blocks == kTiles[1].stage_blocks);
 
-device::TileConfig fitted_logits(device::TileConfig config, const jit::GpuFacts& gpu) {
-  // Before sm_90, one warp's addresses for a wide stage outgrow its registers.
-  if (gpu.compute_capability < 90) config.weight_warps = config.warpgroups;
-  return fitted(config, gpu);
-}
-
 GemmSpec logits_spec(int logits, int hidden, DType dtype, const device::TileConfig& config) {
   const auto encoding =
       dtype == DType::kBFloat16 ? ops::Encoding::kBFloat16 : ops::Encoding::kFloat16;
@@ -39,7 +33,7 @@ std::vector<jit::KernelSource> Router::sources(const ops::SelectorSpec& selector
   std::vector<jit::KernelSource> all = Selector::sources(selector);
   for (const DType dtype : kTokenTypes) {
     for (const device::TileConfig& config : kTiles) {
-      all.push_back(logits_spec(logits, hidden, dtype, fitted_logits(config, gpu)).source());
+      all.push_back(logits_spec(logits, hidden, dtype, fitted(config, gpu)).source());
     }
   }
   all.push_back(
@@ -62,8 +56,7 @@ std::vector<Router::Product> Router::build_products(const ops::RouterSpec& spec,
   for (const DType dtype : kTokenTypes) {
     std::vector<Gemm> gemms;
     for (const device::TileConfig& config : kTiles) {
-      gemms.emplace_back(gpu_,
-                         logits_spec(logits_, hidden, dtype, fitted_logits(config, gpu_.facts())));
+      gemms.emplace_back(gpu_, logits_spec(logits_, hidden, dtype, fitted(config, gpu_.facts())));
     }
     // Each term is an expert to the GEMM.
     const std::vector<ops::Matrix> terms = split_terms(spec.weight, dtype);
@@ -76,7 +69,8 @@ std::vector<Router::Product> Router::build_products(const ops::RouterSpec& spec,
 
 int Router::k_parts(const Gemm& gemm, int terms, std::int64_t tokens) const {
   const GemmSpec& spec = gemm.spec();
-  const std::int64_t tiles = ceil_div(tokens, spec.config.tokens) * spec.tiles_per_span() * terms;
+  const std::int64_t tiles = ceil_div(tokens, spec.config.tokens) *
+                             device::Columns{.count = logits_}.tiles(spec.config.rows()) * terms;
   const int stages = ceil_div(spec.weights.k_blocks(), spec.config.stage_blocks);
   // Where K is cut shows in the last bits of a logit.
   if (batch_invariant_) return std::min(stages, kInvariantParts / terms);

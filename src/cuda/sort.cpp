@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "cuda/projection.hpp"
-
 namespace expertile::cuda {
 namespace {
 
-constexpr int kNarrowestSpan = 8;
+/// No tile has a rule that gives more spans.
+constexpr device::SpanRule kFinestRule{.most_rows = 8, .step = 8, .multiple = 2};
 
 }  // namespace
 
@@ -20,13 +19,12 @@ SortedSlots::SortedSlots(Arena& arena, std::int64_t slots, int experts,
       common_(common),
       slot_rows_(arena.take<int>(slots)),
       row_tokens_(arena.take<int>(slots)),
-      spans_(arena.take<device::Span>(most_spans(slots, experts, kNarrowestSpan))),
+      spans_(arena.take<device::Span>(kFinestRule.most_spans(slots_, experts))),
       listed_spans_(arena.take<int>(1)),
-      counters_(arena.take<int>(counter_count(kNarrowestSpan))) {}
+      counters_(arena.take<int>(counter_count(kFinestRule))) {}
 
-int SortedSlots::counter_count(int span_rows) const {
-  return kMostGemms + common_.spans(span_rows) +
-         static_cast<int>(most_spans(slots_, experts_, span_rows));
+int SortedSlots::counter_count(device::SpanRule rule) const {
+  return kMostGemms + common_.spans(rule) + rule.most_spans(slots_, experts_);
 }
 
 device::Schedule::Routed SortedSlots::sort(const jit::Kernel& kernel, const device::ExpertIds& ids,
@@ -38,14 +36,13 @@ device::Schedule::Routed SortedSlots::sort(const jit::Kernel& kernel, const devi
           .overlap_previous = true},
          device::SortParams{.ids = ids,
                             .slots = slots_,
-                            .most_span_rows = config.tokens,
-                            .span_step = config.token_step,
+                            .rule = config.span_rule(),
                             .slot_rows = slot_rows_,
                             .row_tokens = row_tokens_,
                             .spans = spans_,
                             .listed_spans = listed_spans_,
                             .counters = counters_,
-                            .counter_count = counter_count(config.tokens)},
+                            .counter_count = counter_count(config.span_rule())},
          stream);
   return {.slots = slots_,
           .ids = ids,

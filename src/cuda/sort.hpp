@@ -29,7 +29,7 @@ class SortedSlots {
   int* finished_tiles() const { return counters_ + kMostGemms; }
 
  private:
-  int counter_count(int span_rows) const;
+  int counter_count(device::SpanRule rule) const;
 
   int slots_;
   int experts_;

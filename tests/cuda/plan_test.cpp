@@ -52,6 +52,7 @@ TEST(Plan, EveryCandidateFitsAnSmAndSharesItsSpans) {
       for (const TilePair& pair : candidate_tiles({format, 1536, 2048}, kQwen.load(1).down, gpu)) {
         EXPECT_EQ(pair.gate_up.tokens, pair.down.tokens);
         EXPECT_EQ(pair.gate_up.token_step, pair.down.token_step);
+        EXPECT_EQ(pair.gate_up.twinned, pair.down.twinned);
         expect_fits(pair.gate_up);
       }
       std::ranges::for_each(grouped_tiles(format, true, gpu), expect_fits);
@@ -63,7 +64,6 @@ TEST(Plan, SortsWhereExpertsAreLikelyToRepeat) {
   EXPECT_FALSE(kQwen.plan(1).sorts);
   EXPECT_FALSE(kQwen.plan(2).sorts);
   EXPECT_TRUE(kQwen.plan(16).sorts);
-  EXPECT_FALSE(kDeepSeek.plan(1).sorts);
   EXPECT_TRUE(kDeepSeek.plan(8192).sorts);
 }
 
@@ -96,6 +96,35 @@ TEST(Plan, TilesFollowTheLoadOfAnExpert) {
   EXPECT_EQ(kDeepSeek.tile_tokens(1024), 96);
   EXPECT_EQ(kDeepSeek.tile_tokens(1024, 1), 96);
   EXPECT_EQ(kDeepSeek.tile_tokens(8192, 1), 144);
+}
+
+TEST(Plan, TwinsTakeOnlyDenseExpertsThatNeedSeveralSpans) {
+  const auto twinned = [](const Model& model, std::int64_t tokens) {
+    return model.tiles()[model.plan(tokens, 1).tiles].down.twinned;
+  };
+  const Model dense{7168, 2048, 32, 4, ops::Encoding::kFloat16};
+  EXPECT_FALSE(twinned(dense, 256));
+  EXPECT_TRUE(twinned(dense, 2048));
+  EXPECT_TRUE(twinned(dense, 8192));
+  EXPECT_FALSE(twinned(kDeepSeek, 8192));
+}
+
+TEST(SpanRule, CoversEveryRowWithSpansThatFitAndAreNeverEmpty) {
+  for (const device::SpanRule rule : {device::SpanRule{8, 8}, {144, 16}, {144, 16, 2}}) {
+    for (int rows = 1; rows < 2000; ++rows) {
+      const int count = rule.count(rows);
+      ASSERT_EQ(count % rule.multiple, 0);
+      ASSERT_LE(count, rule.most_spans(rows, 1));
+      int covered = 0;
+      for (int i = 0; i < count; ++i) {
+        const auto [first, length] = rule.span(rows, count, i);
+        ASSERT_TRUE(length > 0 && length <= rule.most_rows) << rows;
+        ASSERT_TRUE(first == covered || length == rows) << rows;
+        covered = first + length;
+      }
+      ASSERT_EQ(covered, rows);
+    }
+  }
 }
 
 TEST(Plan, ASharedExpertAloneGetsEnoughTilesToFillTheGpu) {

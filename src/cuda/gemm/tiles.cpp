@@ -31,6 +31,7 @@ constexpr FragmentCost kMma{14, 0.45, 0.55};
 constexpr double kDecodePerFragment = 3;
 constexpr double kRescalePerToken = 0.14;   ///< Of INT4 in groups of 32: one product in four.
 constexpr double kThinTileSlowdown = 1.12;  ///< With one unit to a warpgroup, and one block.
+constexpr double kTwinsShare = 0.85;  ///< Of the time for weights: each twin still receives all.
 constexpr double kAchievableBandwidth = 0.92;
 
 }  // namespace
@@ -67,11 +68,11 @@ Tiles tiles_for(UnitFormat weights, const jit::GpuFacts& gpu, const Tiles& hoppe
 }
 
 std::string source_of(const TileConfig& config) {
-  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}, MainLoop::{}, {}}}",
+  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}, MainLoop::{}, {}, {}}}",
                      config.tokens, config.token_step, config.warpgroups, config.units_each,
                      config.stage_blocks, config.blocks_per_sm, config.weight_warps,
                      config.token_warps, config.on_hopper() ? "kHopper" : "kPortable",
-                     config.sm_kib);
+                     config.sm_kib, config.twinned);
 }
 
 int unit_bytes(UnitFormat weights) {
@@ -83,6 +84,7 @@ jit::Launch gemm_launch(const TileConfig& config, UnitFormat weights, std::int64
   return {.blocks = blocks,
           .threads = config.threads(),
           .shared_bytes = config.shared_bytes(unit_bytes(weights)),
+          .cluster = config.cluster(),
           .overlap_previous = true};
 }
 
@@ -94,7 +96,8 @@ double block_nanoseconds(const TileConfig& config, UnitFormat weights, double wi
                            (is_int4(weights.encoding) ? kRescalePerToken * 32 / weights.group : 0);
   const double fragment =
       std::max(cost.issue + decode + per_token * width, cost.tensor_cores_per_token * width);
-  const double bytes = config.units() * unit_bytes(weights) + width * device::kTokenBlockBytes;
+  const double bytes = (config.twinned ? kTwinsShare : 1) * config.units() * unit_bytes(weights) +
+                       width * device::kTokenBlockBytes;
   const bool thin = config.on_hopper() && config.units_each == 1 && config.blocks_per_sm == 1;
   return std::max(
       (thin ? kThinTileSlowdown : 1) * config.units() * device::kStepsPerBlock * fragment,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/gemm/layout.hpp"
+#include "device/gemm/spans.hpp"
 
 namespace expertile::device {
 
@@ -22,8 +23,15 @@ struct TileConfig {
   int token_warps;   ///< That load tokens.
   MainLoop main_loop = MainLoop::kHopper;
   int sm_kib = 228;  ///< The shared memory of a multiprocessor.
+  /// Whether blocks come in twos, which multiply the same weights by neighbouring spans. Each reads
+  /// half of those weights for both, which spares L2. Only with Hopper's main loop.
+  bool twinned = false;
 
   EXPERTILE_SHARED constexpr bool on_hopper() const { return main_loop == MainLoop::kHopper; }
+  EXPERTILE_SHARED constexpr int cluster() const { return twinned ? 2 : 1; }
+  EXPERTILE_SHARED constexpr SpanRule span_rule() const { return {tokens, token_step, cluster()}; }
+  /// Whether the sums of `width` tokens leave a multiplier hardly any registers.
+  EXPERTILE_SHARED constexpr bool crowded_by(int width) const { return units_each * width > 320; }
   EXPERTILE_SHARED constexpr int units() const { return warpgroups * units_each; }
   EXPERTILE_SHARED constexpr int rows() const { return units() * kUnitRows; }
   EXPERTILE_SHARED constexpr int multiplier_threads() const { return warpgroups * kWarpgroup; }

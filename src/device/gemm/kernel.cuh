@@ -29,6 +29,7 @@ namespace expertile::device {
 ///     Weights, Tokens      load a tile's stages, with `kThreads` threads each
 ///     Ending               takes a multiplier thread's finished sums
 ///     kHandsOver           whether it has `announce(params, tile)`, and Params a `handover`
+///     kRehearses           whether the first tile is a rehearsal: see TileWork
 ///     blocks_in(work, stage), kWholeStages, kMayHaveNoStages, kLoaderRegisters
 template <class Problem>
 class Gemm {
@@ -42,6 +43,7 @@ class Gemm {
     extern __shared__ __align__(1024) uint8_t shared_memory[];
     Pipe& pipe = *reinterpret_cast<Pipe*>(shared_memory);
     if (threadIdx.x == 0) pipe.init();
+    if constexpr (kConfig.twinned) share_barriers_with_cluster();
     __syncthreads();
 
     const int warp = uniform(threadIdx.x / 32);
@@ -75,6 +77,7 @@ class Gemm {
       (kRegistersAtLaunch - Problem::kLoaderRegisters) / kConfig.warpgroups / 8 * 8;
 
   static_assert(kConfig.units_each == 1 || kConfig.units_each == 2);
+  static_assert(kConfig.on_hopper() || !kConfig.twinned);
   static_assert(kConfig.token_step % 8 == 0 && kConfig.tokens % kConfig.token_step == 0);
   static_assert(Pipe::kSlots >= 2 && sizeof(Pipe) <= kConfig.shared_bytes(Pipe::Unit::kBytes));
 
@@ -101,6 +104,7 @@ class Gemm {
       };
       if (tile.work.rows == 0) {
         announce_previous();
+        if (kConfig.twinned && leads) pipe.wait_for_twin(at);
         return;
       }
       load_tile<typename Problem::Weights>(params, pipe, pipe.weights, tile, thread, at,
@@ -130,6 +134,7 @@ class Gemm {
   __device__ static void load_tile(const Params& params, Pipe& pipe, Buffers& buffers,
                                    const Tile& tile, int thread, StageCursor& at,
                                    Meanwhile meanwhile) {
+    if (Problem::kRehearses && tile.work.rows == TileWork::kRehearsal) return;
     if (Source::kThreads > 1 || elect_one_lane()) {
       const TileWork work = tile.work;
       const int pause = min(work.first_stage + Pipe::kSlots, work.end_stage - 1);
@@ -159,7 +164,8 @@ class Gemm {
       const typename Problem::Ending ending(params, tile, warpgroup * kConfig.units_each);
       Sums<kConfig> sums;
       pin(sums.values);
-      if (!Problem::kMayHaveNoStages || work.first_stage < work.end_stage) {
+      if (!(Problem::kMayHaveNoStages || Problem::kRehearses) ||
+          work.first_stage < work.end_stage) {
         multiply_tile<kConfig.token_step>(pipe, work, sums, warpgroup, at);
       }
       pin(sums.values);
@@ -184,7 +190,7 @@ class Gemm {
       multiply_by_mma<kWidth>(pipe, at, warpgroup, sums, work);
     }
     // Where registers are short, the main loop borrows those of the tokens that are not there.
-    if constexpr (kConfig.units_each * kConfig.tokens > 320) sums.template clear_from<kWidth>();
+    if constexpr (kConfig.crowded_by(kConfig.tokens)) sums.template clear_from<kWidth>();
   }
 };
 

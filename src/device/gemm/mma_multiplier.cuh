@@ -70,7 +70,7 @@ __device__ __forceinline__ void multiply_by_mma(Pipeline<Problem>& pipe,
         }
       }
     }
-    pipe.stages.drained[at.slot()].arrive_as_warp();
+    pipe.drain(at.slot());
   }
   scales.finish(sums.values);
 }

@@ -25,10 +25,16 @@ class PackedLoader {
     const int bytes = blocks * Unit::kBytes;
     const Copier copier(filled, units_ * bytes, thread_);
 #pragma unroll
-    for (int unit = 0; unit < kConfig.units(); ++unit) {
-      if (unit >= units_) break;
-      copier.template copy<kStageBytes>(stage + unit * kStageBytes, from_ + unit * unit_stride_,
-                                        bytes, policy_);
+    for (int first = 0; first < kConfig.units(); first += kConfig.cluster()) {
+      if (first >= units_) break;
+      const int unit = first + static_cast<int>(blockIdx.x % kConfig.cluster());
+      uint8_t* const to = stage + unit * kStageBytes;
+      const uint8_t* const from = from_ + unit * unit_stride_;
+      if constexpr (kConfig.twinned) {
+        bulk_copy_to_both(to, from, bytes, filled, policy_);
+      } else {
+        copier.template copy<kStageBytes>(to, from, bytes, policy_);
+      }
     }
     from_ += bytes;
   }

@@ -21,16 +21,34 @@ struct Pipeline {
 
   uint8_t tokens[kSlots][kConfig.stage_blocks][kConfig.tokens][kTokenBlockBytes];
   uint8_t weights[kSlots][kConfig.units()][kConfig.stage_blocks][Unit::kBytes];
-  Stages stages;  ///< Filled by each thread that loads; drained by the multipliers' warps.
-  Queue
-      queue;  ///< Filled by each lane of the first warp that loads weights; drained by every warp.
+  /// Filled by each thread that loads. Drained by each that multiplies, and by each such warp of a
+  /// twin, whose stages are written together with ours.
+  Stages stages;
+  Queue queue;  ///< Filled by each lane of the first warp that loads weights; drained by everyone.
   Tile tiles[4];
 
   /// By one thread, before a block barrier.
   __device__ void init() {
-    stages.init(Problem::Weights::kThreads + Problem::Tokens::kThreads, kMultiplierWarps);
-    queue.init(32, kMultiplierWarps + kWeightWarps + kTokenWarps);
+    stages.init(Problem::Weights::kThreads + Problem::Tokens::kThreads,
+                kMultiplierWarps * (kConfig.twinned ? 33 : 32));
+    queue.init(32, 32 * (kMultiplierWarps + kWeightWarps + kTokenWarps));
     if constexpr (kConfig.on_hopper()) fence_async_proxy();
+  }
+
+  /// By a whole warp, which has finished with a stage. One lane could arrive for all, but that is
+  /// no faster, and compute-sanitizer would see a race.
+  __device__ void drain(int slot) {
+    stages.drained[slot].arrive();
+    if constexpr (kConfig.twinned) {
+      __syncwarp();
+      if (elect_one_lane()) stages.drained[slot].arrive_in_block(1 - blockIdx.x % 2);
+    }
+  }
+
+  /// A block must not end while its twin may still arrive at its barriers. `at` is past the last
+  /// stage.
+  __device__ void wait_for_twin(typename Stages::Cursor at) {
+    for (int i = 0; i < kSlots; ++i, at.advance()) stages.wait_until_drained(at);
   }
 
   // Whole warps call these three. A tile keeps its slot until all have finished it, so that what is
@@ -48,7 +66,8 @@ struct Pipeline {
   }
 
   __device__ void give_back(Queue::Cursor& at) {
-    queue.drained[at.slot()].arrive_as_warp();
+    queue.drained[at.slot()].arrive();
+    meet_as_warp();
     at.advance();
   }
 };

@@ -7,6 +7,10 @@ namespace expertile::device {
 
 /// What the main loop needs to know of a tile.
 struct alignas(16) TileWork {
+  /// The `rows` of a tile with no stages, whose epilogue runs in full and stores nothing. That
+  /// brings its instructions into the cache while the block has nothing else to do.
+  static constexpr int kRehearsal = -1;
+
   int rows;  ///< Its tokens: zero when there are no more tiles.
   int first_stage;
   int end_stage;
@@ -29,13 +33,43 @@ EXPERTILE_SHARED constexpr int span_start(uint32_t rows, uint32_t count, uint32_
   return static_cast<int>(start < rows ? start : rows);
 }
 
+/// How a layer cuts each expert's rows.
+struct SpanRule {
+  int most_rows;
+  int step;
+  int multiple = 1;  ///< Of an expert's count of spans.
+
+  struct Rows {
+    int first;
+    int count;
+  };
+
+  EXPERTILE_SHARED constexpr int count(int rows) const {
+    return span_count(rows, most_rows * multiple) * multiple;
+  }
+
+  /// If there are too few rows for two spans, both get them all, and write the same results.
+  EXPERTILE_SHARED constexpr Rows span(int rows, int count, int index) const {
+    const int first = span_start(rows, count, step, index);
+    if (multiple > 1 && first == rows) return {0, rows};
+    return {first, span_start(rows, count, step, index + 1) - first};
+  }
+
+  /// An upper bound on the spans of all the experts, however the rows are shared among them.
+  EXPERTILE_SHARED constexpr int most_spans(int rows, int experts) const {
+    const int sets = experts + rows / (most_rows * multiple);
+    return (sets < rows ? sets : rows) * multiple;
+  }
+};
+
 struct TilePlace {
   int span;
   int stretch;  ///< Of the weights' rows.
 };
 
 /// Tiles with neighbouring indices, which run at one time, cover a few spans by a few stretches of
-/// weights, and so share both in L2.
+/// weights, and so share both in L2. If the spans are even in number, tiles 2 i and 2 i + 1 have
+/// the same stretch.
 EXPERTILE_SHARED constexpr TilePlace place_of_tile(uint32_t index, uint32_t spans,
                                                    uint32_t tiles_per_span) {
   constexpr uint32_t kPatchSpans = 8;

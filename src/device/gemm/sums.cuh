@@ -37,7 +37,8 @@ struct Sums {
     const int ahead = tokens - first_token();
 #pragma unroll
     for (int i = 0; i < kConfig.tokens / 8; ++i) {
-      if (i > 0 && i % 2 == 0 && 8 * i >= tokens) break;  // Seldom, so that work can overlap.
+      // Seldom, so that work can overlap, and never in a rehearsal.
+      if (i > 0 && i % 2 == 0 && 8U * i >= static_cast<unsigned>(tokens)) break;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         float scaled[2 * kUnits];

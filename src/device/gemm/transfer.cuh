@@ -29,7 +29,8 @@ class Transfer {
       bulk_copy(to, from, bytes, filled_, policy);
     } else {
       const int first = 16 * thread_;
-#pragma unroll
+      // The addresses of more copies at once outgrow a thread's registers.
+#pragma unroll 18
       for (int passed = 0; passed < kMostBytes; passed += 16 * kThreads) {
         const bool wanted = passed + 16 * kThreads <= bytes || passed < bytes - first;
         copy_16_bytes(wanted, shared_address(to) + first + passed, from + first + passed, true);

@@ -51,11 +51,14 @@ class WgmmaMultiplier {
           }
           start_products(slot, group, first);
         }
+        // This branch also keeps ptxas from moving the next stage's decoding out from under these
+        // products.
+        if (last && !(kLookAhead && more)) break;
         if (group > 0 && !rescales) wgmma_wait<kTurns>();
-        if (!last || kLookAhead) decode(last ? 0 : group + 1);
+        decode(last ? 0 : group + 1);
       }
       wgmma_wait<0>();
-      pipe_.stages.drained[slot].arrive_as_warp();
+      pipe_.drain(slot);
       if (!kLookAhead && more) {
         open_stage();
         decode(0);
@@ -72,7 +75,7 @@ class WgmmaMultiplier {
   using Scales = RunningScales<Unit, kUnits, kWidth>;
   /// The widest tiles have no registers for more than one, and no need.
   static constexpr int kGroupSteps =
-      kUnits * kWidth > 320
+      kConfig.crowded_by(kWidth)
           ? 1
           : (kUnits == 1 && kConfig.stage_blocks % 2 == 0 ? kStepsUnderOneScale<Unit> : 2);
   static constexpr int kGroups = kConfig.stage_blocks * kStepsPerBlock / kGroupSteps;
@@ -100,7 +103,7 @@ class WgmmaMultiplier {
 
   __device__ __forceinline__ void open_stage() {
     pipe_.stages.wait_until_filled(at_);
-    if constexpr (Problem::Tokens::kNeedsProxyFence) fence_async_proxy();
+    if constexpr (Problem::Tokens::kNeedsProxyFence) acquire_for_async_proxy();
     fetch(at_.slot(), 0);
   }
 

@@ -30,6 +30,7 @@ struct Products {
   static constexpr TileConfig kConfig = kTileConfig;
   static constexpr bool kMayHaveNoStages = true;
   static constexpr bool kHandsOver = false;
+  static constexpr bool kRehearses = false;
   /// Every source gives zeros up to the end of a stage that is no longer than the packer's padding.
   static constexpr bool kWholeStages = kConfig.stage_blocks <= kPaddedBlocks;
 

@@ -147,12 +147,18 @@ template <class Epilogue>
 class Rescaled {
  public:
   __device__ Rescaled(const GemmParams& params, const ExpertTile& tile, int weight_row)
-      : next_(params, tile, weight_row),
-        scales_(params.row_scales + tile.first_row + first_token()) {}
+      : next_(params, tile, weight_row) {
+    const int lane = thread_index_now() % 32;
+#pragma unroll
+    for (int i = 0; i < kMostTokens / 32; ++i) {
+      const int token = 32 * i + lane;
+      scales_[i] = token < tile.work.rows ? params.row_scales[tile.first_row + token] : 0.0F;
+    }
+  }
 
   template <int kCount>
   __device__ void store(int token, bool present, const float (&sums)[kCount]) const {
-    const float scale = present ? __ldg(scales_ + token) : 0.0F;
+    const float scale = __shfl_sync(~0U, scales_[token / 32], token % 32 + first_token());
     float scaled[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scaled[i] = sums[i] * scale;
@@ -160,8 +166,11 @@ class Rescaled {
   }
 
  private:
+  static constexpr int kMostTokens = 256;
+
   Epilogue next_;
-  const float* scales_;
+  /// The warp's lanes read them all at once, so that the tile waits for memory only once.
+  float scales_[kMostTokens / 32];
 };
 
 }  // namespace expertile::device

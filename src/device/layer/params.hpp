@@ -12,8 +12,7 @@ struct SortParams {
 
   ExpertIds ids;
   int slots;
-  int most_span_rows;
-  int span_step;
+  SpanRule rule;
   int* slot_rows;   ///< [slots]; not written for a slot that is skipped.
   int* row_tokens;  ///< [slots]
   Span* spans;

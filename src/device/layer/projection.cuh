@@ -17,6 +17,8 @@ struct Projection {
   static constexpr int kLoaderRegisters = 72;
   static constexpr bool kMayHaveNoStages = false;
   static constexpr bool kHandsOver = true;
+  /// A narrow tile's epilogue is too short for that to pay.
+  static constexpr bool kRehearses = kConfig.tokens > 32;
   static constexpr int kUnits = unit_count(kN);
   static constexpr int kKBlocks = ceil_div(kK, Format::kDepth);
   static constexpr bool kWholeTiles = kUnits % kConfig.units() == 0;
@@ -24,13 +26,14 @@ struct Projection {
 
   using Params = GemmParams;
   using Tile = ExpertTile;
-  using Scheduler = ExpertScheduler<kConfig, ceil_div(kKBlocks, kConfig.stage_blocks)>;
+  using Scheduler = ExpertScheduler<kConfig, ceil_div(kKBlocks, kConfig.stage_blocks), kRehearses>;
   using Unit = Format;
   /// Sources count elements of 16 bits, and fp8 rows are padded to whole blocks.
   using Tokens = TokenSource<kConfig, Unit::kDepth == kBlockK ? kK : kKBlocks * kBlockK>;
 
   /// Counts a finished tile towards its span, if a later GEMM waits for that.
   __device__ static void announce(const Params& params, const Tile& tile) {
+    if (kRehearses && tile.work.rows == TileWork::kRehearsal) return;
     count_up(params.handover.finished_tiles + tile.span);
   }
 

@@ -19,7 +19,9 @@ struct QuantizeRows {
 
   __device__ static void run(const Params& params) {
     const int thread = threadIdx.x % kTeam;
-    const int wanted = blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam;
+    // From the last row back: L2 still has the rows that were written last, and will have those
+    // that are read first.
+    const int wanted = (gridDim.x - 1 - blockIdx.x) * (kThreads / kTeam) + threadIdx.x / kTeam;
     const int row = min(wanted, params.rows - 1);
     const T* const from = static_cast<const T*>(params.from) + int64_t{row} * kStride;
     // In this order, since the GEMM behind us reads its schedule at once.

@@ -37,8 +37,8 @@ struct Schedule {
     int experts = 0;
     int k_parts = 1;
 
-    EXPERTILE_SHARED constexpr int spans(int most_rows) const {
-      return span_count(tokens, most_rows) * experts * k_parts;
+    EXPERTILE_SHARED constexpr int spans(SpanRule rule) const {
+      return rule.count(tokens) * experts * k_parts;
     }
   } common{};
 

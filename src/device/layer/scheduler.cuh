@@ -4,7 +4,7 @@
 #include "device/gemm/config.hpp"
 #include "device/gemm/tile_counter.cuh"
 #include "device/layer/schedule.hpp"
-#include "device/ptx/barrier.cuh"
+#include "device/ptx/copy.cuh"
 #include "device/ptx/launch.cuh"
 
 namespace expertile::device {
@@ -21,7 +21,7 @@ struct ExpertTile {
 };
 
 /// For a matrix whose K takes `kStages` stages.
-template <TileConfig kConfig, int kStages>
+template <TileConfig kConfig, int kStages, bool kRehearses>
 class ExpertScheduler {
  public:
   __device__ explicit ExpertScheduler(const GemmParams& params)
@@ -30,21 +30,46 @@ class ExpertScheduler {
         pending_(params.schedule.pending),
         first_unit_(params.columns.first / kUnitRows),
         tiles_per_span_(params.columns.tiles(kConfig.rows())),
-        common_spans_(common_.spans(kConfig.tokens)) {
-    if (sorted() && pending_) wait_for_previous_kernel();
-    spans_ = common_spans_ + (sorted() ? *routed_.listed_spans : routed_.slots);
+        common_spans_(common_.spans(kConfig.span_rule())) {
+    if (sorted() && pending_) prefetch_first_tile(params);
   }
 
   __device__ void write_next(ExpertTile& slot) {
-    const ExpertTile tile = next();
+    const ExpertTile tile = kRehearses && !rehearsed_ ? rehearsal() : next();
+    rehearsed_ = true;
     if (elect_one_lane()) slot = tile;
   }
 
  private:
+  /// Memory is idle while tokens are routed and sorted. If many experts will be used, the first
+  /// spans are probably those of the first experts, and a read of this much takes about as long.
+  __device__ void prefetch_first_tile(const GemmParams& params) const {
+    constexpr uint32_t kBytes = 8 << 20;
+    const int experts = routed_.ids.experts;
+    if (4 * routed_.slots < experts || blockIdx.x >= experts * tiles_per_span_) return;
+    const auto [expert, stretch] = place_of_tile(blockIdx.x, experts, tiles_per_span_);
+    const int lane = threadIdx.x % 32;
+    const int unit = stretch * kConfig.units() + lane;
+    if (lane >= kConfig.units() || unit >= unit_count(params.columns.count)) return;
+    const WeightBank& bank = params.banks[Schedule::kRoutedBank];
+    const int64_t share = kBytes / (gridDim.x * kConfig.units()) / 128 * 128;
+    prefetch_to_l2(bank.unit(expert, unit), min(share, bank.unit_stride),
+                   CachePolicy::evict_first());
+  }
+
+  __device__ ExpertTile rehearsal() const {
+    return {.work = {.rows = TileWork::kRehearsal},
+            .bank = routed_.slots > 0 ? Schedule::kRoutedBank : Schedule::kCommonBank};
+  }
+
   __device__ ExpertTile next() {
+    if (spans_ < 0) {
+      if (sorted() && pending_) wait_for_previous_kernel();
+      spans_ = common_spans_ + (sorted() ? *routed_.listed_spans : routed_.slots);
+    }
     while (true) {
-      // Sorted spans differ in size, and come with a counter.
-      const int index = counter_.next(routed_.claimed_tiles);
+      // Sorted spans differ in size, and come with a counter. Twins must stay side by side.
+      const int index = counter_.next(kConfig.twinned ? nullptr : routed_.claimed_tiles);
       if (index >= spans_ * tiles_per_span_) return {};
       const auto [span, stretch] = place_of_tile(index, spans_, tiles_per_span_);
       ExpertTile tile =
@@ -70,12 +95,11 @@ class ExpertScheduler {
 
   __device__ ExpertTile common_span(int index) const {
     const int tokens = common_.tokens;
-    const int count = span_count(tokens, kConfig.tokens);
+    const int count = kConfig.span_rule().count(tokens);
     const int pass = index / count;
     const int part = pass % common_.k_parts;
-    const int first = span_start(tokens, count, kConfig.token_step, index % count);
-    const int end = span_start(tokens, count, kConfig.token_step, index % count + 1);
-    return {.work = {.rows = end - first,
+    const auto [first, rows] = kConfig.span_rule().span(tokens, count, index % count);
+    return {.work = {.rows = rows,
                      .first_stage = kStages * part / common_.k_parts,
                      .end_stage = kStages * (part + 1) / common_.k_parts},
             .bank = Schedule::kCommonBank,
@@ -90,7 +114,8 @@ class ExpertScheduler {
   int first_unit_;
   int tiles_per_span_;
   int common_spans_;
-  int spans_;
+  int spans_ = -1;  ///< Not known until the sort has ended.
+  bool rehearsed_ = false;
   TileCounter counter_;
 };
 

@@ -33,7 +33,7 @@ struct Sort {
     __syncthreads();
 
     const int rows = before[expert] + rest[expert];
-    const int spans = span_count(rows, params.most_span_rows);
+    const int spans = params.rule.count(rows);
     const uint64_t starts = sum_of_earlier_threads(static_cast<uint64_t>(spans) << 32 | rows);
     const auto first_row = static_cast<int>(starts);
     const auto first_span = static_cast<int>(starts >> 32);
@@ -86,10 +86,9 @@ struct Sort {
 
   __device__ static void list_spans(const Params& params, int expert, int first_row, int rows,
                                     int first_span, int spans) {
-    for (int i = 0, start = 0; i < spans; ++i) {
-      const int end = span_start(rows, spans, params.span_step, i + 1);
-      params.spans[first_span + i] = {expert, first_row + start, end - start};
-      start = end;
+    for (int i = 0; i < spans; ++i) {
+      const auto [first, count] = params.rule.span(rows, spans, i);
+      params.spans[first_span + i] = {expert, first_row + first, count};
     }
     if (expert == kThreads - 1) *params.listed_spans = first_span + spans;
     for (int i = expert; i < params.counter_count; i += kThreads) params.counters[i] = 0;

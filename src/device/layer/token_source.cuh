@@ -52,6 +52,7 @@ class RowMajorTokens {
     if constexpr (kRowsAligned) {
       filled.arrive_after_copies();
     } else {
+      if constexpr (kConfig.on_hopper()) fence_async_proxy();
       filled.arrive();
     }
     k_ += kStageK;

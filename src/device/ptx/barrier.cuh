@@ -26,6 +26,12 @@ __device__ __forceinline__ bool elect_one_lane() {
 #endif
 }
 
+/// Brings a warp's lanes together. ptxas believes that of an election, but not of `__syncwarp`.
+__device__ __forceinline__ void meet_as_warp() {
+  __syncwarp();
+  elect_one_lane();
+}
+
 /// A phase ends when the expected threads have arrived and the announced bytes have landed.
 class Barrier {
  public:
@@ -37,10 +43,16 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// One arrival for the whole warp, after what all its lanes have read and written.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (elect_one_lane()) arrive();
+  /// Arrives at this barrier's like in another block of the cluster.
+  __device__ void arrive_in_block(uint32_t rank) {
+    asm volatile(
+        "{\n"
+        ".reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+        "}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
 
   /// Arrives, and announces bytes that bulk copies will bring.
@@ -92,9 +104,28 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// The same for global memory, which bulk copies read.
+/// The half of that fence that a reader needs, after a barrier has shown it others' writes.
+__device__ __forceinline__ void acquire_for_async_proxy() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
+#else
+  fence_async_proxy();
+#endif
+}
+
+/// The whole fence for global memory, which bulk copies read.
 __device__ __forceinline__ void fence_async_proxy_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+/// Every thread of a cluster calls this, before any uses another block's new barriers.
+__device__ __forceinline__ void share_barriers_with_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed.aligned;\n"
+      "barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 }  // namespace expertile::device

@@ -32,6 +32,25 @@ __device__ __forceinline__ void bulk_copy(void* to, const void* from, uint32_t b
       : "memory");
 }
 
+/// The same into both blocks of a cluster, each of which counts the bytes at its own `landed`.
+__device__ __forceinline__ void bulk_copy_to_both(void* to, const void* from, uint32_t bytes,
+                                                  Barrier& landed, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1], %2, [%3], 3, %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(landed.address()), "l"(policy.bits)
+      : "memory");
+}
+
+/// Address and size are multiples of 16. Before sm_90 it does nothing.
+__device__ __forceinline__ void prefetch_to_l2(const void* from, uint32_t bytes,
+                                               CachePolicy policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy.bits));
+#endif
+}
+
 __device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
