@@ -8,6 +8,7 @@ export program=$1
 tools=("${@:2}")
 filters=(
   'GpuTiles.Nvfp4*'
+  'GpuTiles.Dense*:*.RoutedExpertsMayWorkInALatentSpace/Gpu'
   'GpuGroupedPlans.*Nvfp4'
   '*.ChainedCallsInOneWorkspace*/Gpu:*.StridedAndMisaligned*/Gpu:*.RunsAsTraced*/Gpu'
   '*.FollowsTheOneOrder*/Gpu:*.TakesAnyStrides/Gpu:*.DequantizesAnyLayout/Gpu:*.ConvertsScales*/Gpu'
