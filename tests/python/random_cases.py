@@ -83,7 +83,7 @@ class Layers:
     def width(self, draw, compiled):
         """The CPU compiles nothing, so it gets any width."""
         step = samples.column_multiple(self.encoding)
-        return 64 + draw.size(0, 160, step) if draw.on_cpu else draw.choice(compiled)
+        return max(64, step) + draw.size(0, 160, step) if draw.on_cpu else draw.choice(compiled)
 
     def build(self, draw, count, hidden):
         """Experts, and their reference."""
@@ -238,6 +238,7 @@ FAMILIES = {
         activation=gpt_oss,
     ),
     "int4": Layers("int4", 1056, (288,)),
+    "int4_128": Layers("int4_128", 1152, (384,)),
     "fp8": Layers("fp8", 1040, (272,)),
     "nvfp4_portable": Layers("nvfp4", 1008, (240,), QWEN, 24, backend="portable"),
     "fp8_activations": Layers(
@@ -255,6 +256,7 @@ FAMILIES = {
     "nvfp4_by_packed_nvfp4": Gemms("nvfp4", "nvfp4", packed=True),
     "bf16_by_packed_mxfp4": Gemms(BF16, "mxfp4", packed=True),
     "fp16_by_packed_int4": Gemms(FP16, "int4", packed=True, out=FP16),
+    "bf16_by_packed_int4_64": Gemms(BF16, "int4_64", packed=True),
     "bf16_by_packed_fp8": Gemms(BF16, "fp8", packed=True),
     "bf16_by_nvfp4_portable": Gemms(BF16, "nvfp4", backend="portable"),
 }

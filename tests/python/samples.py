@@ -16,10 +16,20 @@ def normal(*shape, device="cpu", dtype=torch.bfloat16, deviation=1.0):
     return (torch.randn(shape) * deviation).to(device, dtype)
 
 
+# `quantize` makes INT4 only in groups of 32.
+WIDE_INT4 = {"int4_64": 64, "int4_128": 128}
+
+
 def weight(count, rows, columns, device, encoding):
     """`encoding` is a format or a dtype. Outputs have about the size of inputs."""
     if encoding in ("mxfp4", "int4", "fp8"):
         return et.quantize(weight(count, rows, columns, device, torch.bfloat16), encoding)
+    if encoding in WIDE_INT4:
+        codes = torch.randint(256, (count, rows, columns // 2), dtype=torch.uint8)
+        scales = (0.5 + torch.rand(count, rows, columns // WIDE_INT4[encoding])) / 5 * columns**-0.5
+        return et.QuantizedTensor(
+            codes.to(device), scales.bfloat16().to(device), torch.ones(count).to(device), "int4"
+        )
     if encoding != "nvfp4":
         return normal(count, rows, columns, device=device, dtype=encoding, deviation=columns**-0.5)
     codes = torch.randint(256, (count, rows, columns // 2), dtype=torch.uint8)
@@ -29,7 +39,7 @@ def weight(count, rows, columns, device, encoding):
 
 
 def column_multiple(encoding):
-    return {"nvfp4": 16, "mxfp4": 32, "int4": 32, "fp8": 16}.get(encoding, 1)
+    return {"nvfp4": 16, "mxfp4": 32, "int4": 32, "fp8": 16, **WIDE_INT4}.get(encoding, 1)
 
 
 def projections(count, device="cpu", encoding="nvfp4", hidden=HIDDEN, intermediate=INTERMEDIATE):
