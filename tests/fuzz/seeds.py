@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import numpy as np
 import expertile.tile as tl
 from checkpoints import FAMILIES, small_model
 
-BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
 BLOCK = "model.layers.0.block_sparse_moe"
 MIXTRAL = {
     "model_type": "mixtral",
@@ -57,7 +57,8 @@ def text(value):
 def header(tensors):
     entries, end = {"__metadata__": {"format": "pt"}}, 0
     for name, (dtype, *shape) in tensors.items():
-        begin, end = end, end + BYTES[dtype] * math.prod(shape)
+        bits = int(re.search(r"\d+", dtype)[0])
+        begin, end = end, end + bits // 8 * math.prod(shape)
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
     return text(entries)
 
