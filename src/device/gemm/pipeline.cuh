@@ -21,8 +21,8 @@ struct Pipeline {
 
   uint8_t tokens[kSlots][kConfig.stage_blocks][kConfig.tokens][kTokenBlockBytes];
   uint8_t weights[kSlots][kConfig.units()][kConfig.stage_blocks][Unit::kBytes];
-  /// Filled by each thread that loads. Drained by each that multiplies, and by each such warp of a
-  /// twin, whose stages are written together with ours.
+  /// Filled by each thread that loads. Drained by each that multiplies, a twin's too: its stages
+  /// are written together with ours.
   Stages stages;
   Queue queue;  ///< Filled by each lane of the first warp that loads weights; drained by everyone.
   Tile tiles[4];
@@ -30,19 +30,16 @@ struct Pipeline {
   /// By one thread, before a block barrier.
   __device__ void init() {
     stages.init(Problem::Weights::kThreads + Problem::Tokens::kThreads,
-                kMultiplierWarps * (kConfig.twinned ? 33 : 32));
+                kConfig.multiplier_threads() * kConfig.cluster());
     queue.init(32, 32 * (kMultiplierWarps + kWeightWarps + kTokenWarps));
     if constexpr (kConfig.on_hopper()) fence_async_proxy();
   }
 
-  /// By a whole warp, which has finished with a stage. One lane could arrive for all, but that is
-  /// no faster, and compute-sanitizer would see a race.
+  /// By each thread that has finished with a stage. One lane could arrive for its warp, but
+  /// compute-sanitizer would take the other lanes' reads for races.
   __device__ void drain(int slot) {
     stages.drained[slot].arrive();
-    if constexpr (kConfig.twinned) {
-      __syncwarp();
-      if (elect_one_lane()) stages.drained[slot].arrive_in_block(1 - blockIdx.x % 2);
-    }
+    if constexpr (kConfig.twinned) stages.drained[slot].arrive_in_block(1 - blockIdx.x % 2);
   }
 
   /// A block must not end while its twin may still arrive at its barriers. `at` is past the last
