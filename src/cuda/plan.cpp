@@ -35,6 +35,8 @@ constexpr double kStartNanoseconds = 14;    ///< For each token that a tile may 
 /// Of a tile, for each token that it has room for and lacks: the gather still spends instructions.
 constexpr double kAbsentTokenShare = 0.00025;
 constexpr int kMostUsefulStages = 6;
+/// Of a chain of two tiles, which seldom share their SMs from start to end.
+constexpr double kChainShare = 0.92;
 constexpr double kSmallCopySlowdown = 1.12;  ///< Of memory, without bulk copies.
 
 /// Some experts' share of a batch, on average.
@@ -98,8 +100,15 @@ std::array<Habit, 2> habits_of(const Load& load) {
 /// A GEMM's part in a handover, in which the second fills the SMs that the first leaves idle.
 enum class Handover : std::uint8_t { kNone, kFirst, kSecond };
 
-double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, const Spans& spans,
-                        bool sorted, Handover handover, const jit::GpuFacts& gpu) {
+/// In nanoseconds.
+struct GemmTime {
+  double whole;
+  double tile;           ///< From its start to its end, on an SM full of blocks.
+  double last_wave_end;  ///< Zero if there is only one wave.
+};
+
+GemmTime gemm_time(const TileConfig& config, const WeightShape& shape, const Spans& spans,
+                   bool sorted, Handover handover, const jit::GpuFacts& gpu) {
   const double tiles = spans.count * ceil_div(shape.units(), config.units());
   const double width =
       std::min<double>(spans.rows / spans.count + config.token_step / 2.0, config.tokens);
@@ -123,7 +132,20 @@ double gemm_nanoseconds(const TileConfig& config, const WeightShape& shape, cons
       tile * std::max(sharing, config.warpgroups == 1 ? kLoneWarpgroupSlowdown : 1);
   const bool filled = handover == Handover::kFirst && tiles > resident;
   const double idle = filled ? 0 : std::max(0.0, last_wave - steady * last_tiles / tiles);
-  return kStartNanoseconds * config.tokens + steady + idle;
+  const double latency = tile * config.blocks_per_sm;
+  return {kStartNanoseconds * config.tokens + steady + idle, latency,
+          tiles > resident ? steady * (1 - last_tiles / tiles) + latency : 0};
+}
+
+double both_nanoseconds(const TilePair& tiles, const Plan& plan, const Load& load,
+                        const Spans& spans, const jit::GpuFacts& gpu) {
+  const GemmTime gate_up = gemm_time(tiles.gate_up, load.gate_up, spans, plan.sorts,
+                                     plan.hands_over ? Handover::kFirst : Handover::kNone, gpu);
+  const GemmTime down = gemm_time(tiles.down, load.down, spans, plan.sorts,
+                                  plan.hands_over ? Handover::kSecond : Handover::kNone, gpu);
+  // However well the SMs are filled, the last span must pass through both in turn.
+  const double chain = plan.hands_over ? kChainShare * (gate_up.last_wave_end + down.tile) : 0;
+  return std::max(gate_up.whole + down.whole, chain);
 }
 
 }  // namespace
@@ -164,17 +186,11 @@ Plan choose_plan(std::span<const TilePair> candidates, const Load& load, const j
     const device::SpanRule rule = tiles.down.span_rule();
     const Spans common_spans{common, common * rule.count(static_cast<int>(load.tokens)),
                              common * tokens};
-    const auto part = [&](Handover handover) {
-      return plan.hands_over ? handover : Handover::kNone;
-    };
     double time = sorts ? kSortNanoseconds : 0;
     for (const auto& [likelihood, hot, others] : habits) {
       const Spans spans = common_spans + (sorts ? hot.spans(rule) + others.spans(rule)
                                                 : Spans{slots, slots, slots});
-      time += likelihood *
-              (gemm_nanoseconds(tiles.gate_up, load.gate_up, spans, sorts, part(Handover::kFirst),
-                                gpu) +
-               gemm_nanoseconds(tiles.down, load.down, spans, sorts, part(Handover::kSecond), gpu));
+      time += likelihood * both_nanoseconds(tiles, plan, load, spans, gpu);
     }
     if (time < least) {
       least = time;

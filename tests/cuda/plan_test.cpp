@@ -69,6 +69,8 @@ TEST(Plan, SortsWhereExpertsAreLikelyToRepeat) {
 
 TEST(Plan, SortsALoneTokenWhoseLastWaveDownCanFill) {
   EXPECT_TRUE(kDeepSeek.plan(1, 1).hands_over);
+  // Wider tiles would leave a last wave of a few, which down must wait for.
+  EXPECT_EQ(kDeepSeek.tile_tokens(1, 1), 8);
 }
 
 TEST(Plan, HandsOverOnlyWhereKernelsCanOverlap) {
